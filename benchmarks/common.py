@@ -1,0 +1,72 @@
+"""Timing, memory and reporting that the benchmarks share."""
+
+from __future__ import annotations
+
+import json
+import multiprocessing
+import os
+import platform
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from fitvision.datasets import load_idx
+
+FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")  # where Debian's package puts it
+
+
+def fashion_mnist(folder: Path, split: str) -> tuple[np.ndarray, np.ndarray]:
+    """Read "train" or "t10k"."""
+    return load_idx(
+        folder / f"{split}-images-idx3-ubyte.gz", folder / f"{split}-labels-idx1-ubyte.gz"
+    )
+
+
+def finish_imports() -> None:
+    """Trigger the imports that torch puts off until its first optimizer."""
+    torch.optim.Adam([torch.zeros(1, requires_grad=True)]).step()
+
+
+def timed(job: Callable[..., Any], *args: Any) -> float:
+    """Give the seconds that a call takes."""
+    started = time.perf_counter()
+    job(*args)
+    return time.perf_counter() - started
+
+
+def alone(job: Callable[..., Any], *args: Any) -> Any:
+    """Run a job in a new process, so that no side inherits another's heap or caches."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(job, *args).result()
+
+
+def memory_mib(field: str) -> float:
+    """Read "VmRSS" (now) or "VmHWM" (the peak) of this process. Linux only."""
+    lines = Path("/proc/self/status").read_text().splitlines()
+    return next(int(line.split()[1]) for line in lines if line.startswith(field)) / 1024
+
+
+def report(name: str, **figures: Any) -> None:
+    """Print one line of JSON."""
+    rounded = {k: round(v, 4) if isinstance(v, float) else v for k, v in figures.items()}
+    print(json.dumps({"benchmark": name, **rounded}), flush=True)
+
+
+def report_machine() -> None:
+    """Print the hardware and the versions."""
+    info = Path("/proc/cpuinfo")
+    names = [x for x in info.read_text().splitlines() if "model name" in x] if info.exists() else []
+    report(
+        "machine",
+        processor=names[0].partition(": ")[2] if names else platform.processor(),
+        cores=os.cpu_count(),
+        instructions=torch.backends.cpu.get_cpu_capability(),
+        bfloat16=torch.cpu._is_avx512_bf16_supported(),
+        **{package: version(package) for package in ("torch", "scikit-learn", "skorch")},
+    )

@@ -1,0 +1,21 @@
+"""scikit-learn for deep vision."""
+
+from fitvision._estimators.classifier import Classifier
+from fitvision._estimators.embedder import Embedder
+from fitvision._estimators.recalibration import precise_bn
+from fitvision._estimators.regressor import Regressor
+from fitvision._loading import load
+from fitvision._version import __version__
+from fitvision.basic_model import BasicModel
+from fitvision.engine.callbacks import Callback
+
+__all__ = [
+    "BasicModel",
+    "Callback",
+    "Classifier",
+    "Embedder",
+    "Regressor",
+    "__version__",
+    "load",
+    "precise_bn",
+]

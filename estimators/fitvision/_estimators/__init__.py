@@ -1,0 +1,1 @@
+"""The estimators, and the steps of their fit, predict, save and export."""

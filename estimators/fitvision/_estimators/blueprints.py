@@ -1,0 +1,207 @@
+"""Choosing a network, its input size and its starting weights, and then building it."""
+
+from __future__ import annotations
+
+import copy
+import inspect
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor, nn
+
+from fitvision._estimators.recipes import SMALL_IMAGE_PIXELS
+from fitvision._utils.calling import wanted
+from fitvision._utils.messages import warn
+from fitvision.checkpoint import CheckpointError, folder, pickled, rotation
+from fitvision.checkpoint.matching import copy_matching
+from fitvision.datasets.pictures import Survey
+from fitvision.datasets.spec import InputSpec
+from fitvision.nets import Architecture, BuiltIn, backbones, build
+from fitvision.nets.built_in import OWN_NAMES
+from fitvision.nets.stages import head_of
+
+_PATCH = 14  # DINOv2's, in pixels
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    """A network to build. ``model`` is a name, or the user's module or builder.
+
+    ``weights`` come from ``source``: they are a whole network's if ``whole``, and else a timm
+    backbone's. ``new_head`` leaves the last layer out of them.
+    """
+
+    model: Any
+    shape: tuple[int, ...]
+    weights: dict[str, Tensor] | None = None
+    source: object = None
+    whole: bool = False
+    new_head: bool = False
+
+    def scales(self, spec: InputSpec) -> bool:
+        """Tell whether the weights bring an input scaling that suits ``spec``."""
+        return self.whole or (self.weights is not None and spec.in_unit_range)
+
+    def build(self, n_outputs: int) -> nn.Module:
+        """Build the network, drawing its new weights from the global generator."""
+        if not isinstance(self.model, str):
+            net = own_module(self.model, self.shape, n_outputs)
+        elif self.weights is None or self.whole:
+            net = build(Architecture(self.model, self.shape, n_outputs))
+        else:
+            try:
+                net = build(Architecture(self.model, self.shape, n_outputs), self.weights)
+            except (RuntimeError, KeyError) as error:
+                raise CheckpointError(
+                    f"The weights in {self.source} do not fit {self.model}. Set model to the "
+                    f"architecture that they belong to. {str(error)[:300]}"
+                ) from None
+            net.use_published_scale()
+        if self.weights is not None and self.whole:
+            head = next(name for name, module in net.named_modules() if module is head_of(net))
+            names = {*net.state_dict(), *self.weights} if self.new_head and head else ()
+            leave = [name for name in names if name.startswith(f"{head}.")]
+            copy_matching(self.weights, net, self.source, leave)
+        if isinstance(net, BuiltIn) and self.weights is not None:
+            for parameter in net.head.parameters():  # so that its first gradients harm nothing
+                nn.init.zeros_(parameter)
+        return net
+
+
+def own_module(model: Any, shape: tuple[int, ...], n_outputs: int) -> nn.Module:
+    """Copy the user's module, or call their builder with the sizes that it names."""
+    if isinstance(model, nn.Module):
+        return copy.deepcopy(model)
+    offered = {
+        **dict.fromkeys(("n_outputs", "n_classes", "num_classes"), n_outputs),
+        **{"input_shape": shape, "in_channels": shape[0], "n_features": math.prod(shape)},
+    }
+    sizes = wanted(model, offered)
+    try:
+        inspect.signature(model).bind(**sizes)
+    except TypeError as error:
+        raise TypeError(
+            f"model cannot be called: {error}. A builder may name any of {', '.join(offered)}; "
+            "fix its other arguments with functools.partial."
+        ) from None
+    net = model(**sizes)
+    if not isinstance(net, nn.Module):
+        raise TypeError(f"model gave a {type(net).__name__}. It must build a torch.nn.Module.")
+    return copy.deepcopy(net)  # a builder may hand out layers that the caller still holds
+
+
+def _scaled(shape: tuple[int, ...], side: float, multiple: int) -> tuple[int, int]:
+    """Give a size of about ``side`` squared pixels, in the proportions of ``shape`` up to 4:1."""
+    stretch = math.sqrt(min(max(shape[2] / shape[1], 1 / 4), 4))
+    height, width = (
+        max(1, round(s / multiple)) * multiple for s in (side / stretch, side * stretch)
+    )
+    return height, width
+
+
+def _automatic_size(model: Any, shape: tuple[int, ...], dinov2_side: float) -> tuple[int, ...]:
+    side = math.sqrt(shape[1] * shape[2])
+    if not isinstance(model, str):
+        return shape[1:]
+    if model in OWN_NAMES:
+        most = 96 if model == "cnn" else 64
+        return shape[1:] if side <= most else _scaled(shape, most, 8)
+    if "dinov2" in model:
+        return _scaled(shape, min(max(side, 112), dinov2_side), _PATCH)
+    described = backbones.configuration(model)
+    if described.fixed_input_size:
+        return tuple(described.input_size[1:])
+    return _scaled(shape, min(max(side, 64), described.input_size[1]), 16)
+
+
+def _input_shape(
+    model: Any, survey: Survey, image_size: Any, dinov2_side: Callable[[], float]
+) -> tuple[int, ...]:
+    from_timm = isinstance(model, str) and model not in OWN_NAMES
+    if len(survey.shape) == 1:
+        if from_timm or (isinstance(model, str) and model == "cnn"):
+            raise ValueError(f"model={model!r} takes images, and X has feature rows. Reshape X.")
+        if image_size not in ("auto", None):
+            raise ValueError(f"image_size={image_size!r} needs images, and X has feature rows.")
+        return survey.shape
+    channels = 3 if from_timm and survey.shape[0] == 1 else survey.shape[0]
+    if image_size is None:
+        size = survey.shape[1:]
+    elif isinstance(image_size, str):
+        size = _automatic_size(model, survey.shape, dinov2_side() if from_timm else 0)
+    else:
+        size = image_size if isinstance(image_size, tuple | list) else (image_size, image_size)
+    return (channels, *map(int, size))
+
+
+def _from_file(
+    model: Any, path: Path, shape_for: Callable[[Any], tuple[int, ...]], image_size: Any
+) -> Blueprint:
+    automatic = isinstance(model, str) and model == "auto"
+    if path.is_dir():
+        saved = rotation.read_saved(path)
+        weights, described = saved.states[folder.NET], saved.description.get("architecture")
+    else:
+        checkpoint = pickled.read(path)
+        weights = pickled.weights_of(checkpoint, path, ("ema", "model", "state_dict"))
+        described = checkpoint.get("architecture") if isinstance(checkpoint, dict) else None
+    if described and isinstance(model, str):
+        earlier = Architecture.from_dict(described)
+        model = earlier.name if automatic else model
+        shape = shape_for(model)
+        if len(shape) == len(earlier.input_shape) == 3:
+            size = earlier.input_shape[1:] if image_size in ("auto", None) else shape[1:]
+            shape = (earlier.input_shape[0], *size)
+        return Blueprint(model, shape, weights, path, whole=True, new_head=True)
+    if automatic:
+        raise ValueError(f"{path} does not name its architecture. Set model as well.")
+    whole = not isinstance(model, str) or model in OWN_NAMES or "scale.mean" in weights
+    return Blueprint(model, shape_for(model), weights, path, whole, path.is_dir())
+
+
+def draw_up(
+    model: Any,
+    pretrained: Any,
+    image_size: Any,
+    survey: Survey,
+    dinov2_side: Callable[[], float],
+    *,
+    trains: bool = True,
+) -> Blueprint:
+    """Resolve ``model``, ``pretrained`` and ``image_size`` for the surveyed samples."""
+
+    def shape_for(chosen: Any) -> tuple[int, ...]:
+        return _input_shape(chosen, survey, image_size, dinov2_side)
+
+    if isinstance(pretrained, str) and pretrained == "auto":
+        pretrained = None
+    elif isinstance(pretrained, str) or hasattr(pretrained, "__fspath__"):
+        return _from_file(model, Path(pretrained).expanduser(), shape_for, image_size)
+    if not isinstance(model, str):
+        return Blueprint(model, shape_for(model))
+    declined = pretrained is not None and not pretrained
+    fallback = model = str(model)
+    if model == "auto":
+        fallback = "mlp" if len(survey.shape) == 1 else "cnn"
+        photos = math.prod(survey.shape[1:]) > SMALL_IMAGE_PIXELS and survey.shape[0] in (1, 3)
+        suited = fallback == "cnn" and (photos or pretrained or not trains)
+        model = backbones.DINOV2 if suited and not declined else fallback
+    if model not in OWN_NAMES:
+        backbones.configuration(model)
+    if declined or (model in OWN_NAMES and not pretrained):
+        return Blueprint(model, shape_for(model))
+    shape_for(fallback if model == backbones.DINOV2 and fallback == "cnn" else model)  # fail early
+    try:
+        weights = None if model in OWN_NAMES else backbones.published_weights(model)
+        if weights is None:
+            raise backbones.WeightsUnavailableError(f"{model} has no weights on huggingface.co.")
+    except backbones.WeightsUnavailableError as error:
+        mend = "Connect once to fetch them, or pass a local file as pretrained='weights.pth'."
+        if pretrained or not trains:
+            raise backbones.WeightsUnavailableError(f"{error} {mend}") from error
+        warn(f"{error} Training {fallback!r} from scratch, which needs far more data. {mend}")
+        return Blueprint(fallback, shape_for(fallback))
+    return Blueprint(model, shape_for(model), weights, "the published file")

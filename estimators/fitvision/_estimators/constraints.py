@@ -1,0 +1,133 @@
+"""The values that each parameter may take."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+import torch
+
+from fitvision._utils.messages import unknown
+from fitvision.checkpoint.codec import Missing
+from fitvision.datasets.arrays import LAYOUTS
+from fitvision.engine.optimizers import OPTIMIZERS
+from fitvision.engine.runtime import PRECISIONS
+from fitvision.engine.schedules import SCHEDULES
+
+
+class InvalidParameterError(ValueError, TypeError):
+    """A parameter has a wrong type or value. It is both kinds of error, as scikit-learn's is."""
+
+
+@dataclass(frozen=True)
+class Kind:
+    """A set of allowed values, in words and as a test."""
+
+    words: str
+    holds: Callable[[Any], bool]
+
+
+def _whole(least: int) -> Kind:
+    return Kind(
+        f"an integer of at least {least}",
+        lambda v: isinstance(v, Integral) and not isinstance(v, bool) and int(v) >= least,
+    )
+
+
+def _number(words: str, test: Callable[[float], bool]) -> Kind:
+    return Kind(words, lambda v: isinstance(v, Real) and not isinstance(v, bool) and test(float(v)))
+
+
+def _instance(words: str, *types: type) -> Kind:
+    return Kind(words, lambda value: isinstance(value, types))
+
+
+_BOOL = _instance("True, False", bool, np.bool_)
+_CODE = Kind("a callable", callable)
+_PATH = _instance("a path", str, os.PathLike)
+_POSITIVE = _number("a number above 0", lambda v: 0 < v < math.inf)
+_NOT_NEGATIVE = _number("a number of at least 0", lambda v: 0 <= v < math.inf)
+_FRACTION = _number("a number between 0 and 1", lambda v: 0 < v < 1)
+_SIZE = Kind(
+    "(height, width)",
+    lambda v: isinstance(v, tuple | list) and len(v) == 2 and all(map(_whole(1).holds, v)),
+)
+
+ALLOWED: dict[str, tuple[Kind | str | None, ...]] = {
+    "model": (_instance("a name", str), Kind("a torch module, or a function for one", callable)),
+    "pretrained": ("auto", _BOOL, _PATH),
+    "freeze": ("auto", None, _BOOL, _whole(0)),
+    "epochs": ("auto", _whole(1)),
+    "max_time": (None, _POSITIVE),
+    "batch_size": ("auto", _whole(1)),
+    "lr": ("auto", _POSITIVE),
+    "weight_decay": ("auto", _NOT_NEGATIVE),
+    "optimizer": ("auto", *OPTIMIZERS, _CODE),
+    "schedule": ("auto", None, *SCHEDULES, _CODE),
+    "criterion": (None, _CODE),
+    "class_weight": (None, "balanced", _instance("a dict", dict, list)),
+    "grad_clip": (None, _POSITIVE),
+    "accumulate": (_whole(1),),
+    "ema": (None, _BOOL, _FRACTION),
+    "precise_bn": ("auto", _BOOL, _whole(1)),
+    "augment": (None, _instance("'auto', a name or a list of names", str, list, tuple)),
+    "transform": (None, _CODE),
+    "predict_transform": ("same", None, _CODE),
+    "tta": (_BOOL,),
+    "image_size": ("auto", None, _whole(1), _SIZE),
+    "layout": LAYOUTS,
+    "on_error": ("raise", "skip"),
+    "memory_limit": (_NOT_NEGATIVE,),
+    "workers": ("auto", _whole(0)),
+    "validation_fraction": (None, _number("a number from 0 to below 1", lambda v: 0 <= v < 1)),
+    "early_stopping": (_BOOL,),
+    "patience": (_whole(1),),
+    "callbacks": (None, Kind("callbacks", lambda v: not isinstance(v, str | Real | Mapping))),
+    "checkpoint_dir": (None, _PATH),
+    "checkpoint_every": (None, _NOT_NEGATIVE),
+    "resume": (_BOOL,),
+    "warm_start": (_BOOL,),
+    "device": (_instance("a device or its name", str, torch.device),),
+    "precision": PRECISIONS,
+    "random_state": (None, _whole(0), _instance("a RandomState", np.random.RandomState)),
+    "verbose": (_BOOL, _whole(0)),
+}
+
+
+def _allows(choice: Kind | str | None, value: Any) -> bool:
+    if isinstance(choice, Kind):
+        return choice.holds(value)
+    return value is None if choice is None else isinstance(value, str) and value == choice
+
+
+def require(name: str, value: Any) -> Any:
+    """Give a parameter's value, unless it is code that ``load`` was not handed."""
+    if isinstance(value, Missing):
+        raise InvalidParameterError(
+            f"This model was saved with your own {name} ({value.description}), and files hold no "
+            f"code. Hand it back with load(dir, {name}=...) or set_params({name}=...)."
+        )
+    return value
+
+
+def check_parameters(owner: str, parameters: Mapping[str, Any]) -> None:
+    """Raise for the first parameter whose value is not allowed."""
+    for name, value in parameters.items():
+        if name not in ALLOWED:  # one that a user's subclass added
+            continue
+        choices = ALLOWED[name]
+        require(name, value)
+        if any(_allows(choice, value) for choice in choices):
+            continue
+        names = [choice for choice in choices if isinstance(choice, str)]
+        if isinstance(value, str) and len(names) > 1:
+            raise InvalidParameterError(unknown(name, value, names))
+        words = [choice.words if isinstance(choice, Kind) else repr(choice) for choice in choices]
+        raise InvalidParameterError(
+            f"The {name!r} parameter of {owner} must be {' or '.join(words)}. Got {value!r}."
+        )

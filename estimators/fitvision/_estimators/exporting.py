@@ -1,0 +1,84 @@
+"""Writing a fitted network, with its scaling and decoding, for other runtimes."""
+
+from __future__ import annotations
+
+import json
+import logging
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fitvision._utils.messages import optional_import
+from fitvision.checkpoint.journal import replace_file
+
+SUFFIXES = (".onnx", ".pt2")
+METADATA = "fitvision.json"
+
+
+class Deployed(nn.Module):
+    """Takes values on the scale of the training data, and gives the estimator's results."""
+
+    def __init__(
+        self, model: nn.Module, divisor: float, results: Callable[[nn.Module, Tensor], Tensor]
+    ) -> None:
+        super().__init__()
+        self.model, self.divisor, self.results = model, divisor, results
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.results(self.model, x if self.divisor == 1 else x / self.divisor)
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """Hide the exporter's notes about its own internals."""
+    logger = logging.getLogger("torch.onnx")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", FutureWarning)
+            warnings.simplefilter("ignore", DeprecationWarning)
+            yield
+    finally:
+        logger.setLevel(level)
+
+
+def export(
+    module: Deployed, example: Tensor, path: Path, output: str, metadata: Mapping[str, Any]
+) -> None:
+    """Write ``module`` atomically, in the format that the suffix of ``path`` names."""
+    onnx = path.suffix.lower() == ".onnx"
+    if onnx:
+        for needed in ("onnx", "onnxscript"):
+            optional_import(needed, "onnx")
+    shapes = ({0: torch.export.Dim("batch")},)
+    with _quietly():
+        if not onnx:
+            try:
+                program = torch.export.export(module, (example,), dynamic_shapes=shapes)
+            except torch._dynamo.exc.UserError:  # the network bounds its batch size
+                bounded = ({0: torch.export.Dim.DYNAMIC},)
+                program = torch.export.export(module, (example,), dynamic_shapes=bounded)
+            extra = {METADATA: json.dumps(metadata, default=str)}
+            replace_file(path, lambda file: torch.export.save(program, file, extra_files=extra))
+            return
+        converted = torch.onnx.export(
+            module,
+            (example,),
+            dynamo=True,
+            dynamic_shapes=shapes,
+            input_names=["input"],
+            output_names=[output],
+            verbose=False,
+        )
+    assert converted is not None
+    for node in converted.model.graph.all_nodes():  # stack traces hold the author's paths
+        node.metadata_props.clear()
+    for key, value in metadata.items():
+        converted.model.metadata_props[key] = json.dumps(value, default=str)
+    replace_file(path, lambda file: file.write_bytes(converted.model_proto.SerializeToString()))

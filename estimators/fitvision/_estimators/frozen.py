@@ -1,0 +1,85 @@
+"""Computing a frozen part's features once for each fixed view of a sample."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from fitvision._utils.messages import warn
+from fitvision._utils.seeds import derive
+from fitvision.datasets.batches import Augment, Examples, split
+from fitvision.datasets.stores import FixedViews
+from fitvision.engine.clock import Clock
+from fitvision.engine.runtime import Runtime
+from fitvision.nets.stages import input_of
+
+MAX_VIEWS = 4
+_BATCH = 32
+
+
+@dataclass
+class FeatureCache:
+    """Runs ``model`` as far as ``start``, and keeps the results within ``memory_limit`` bytes."""
+
+    model: nn.Module
+    start: nn.Module
+    runtime: Runtime
+    seed: int
+    clock: Clock
+    memory_limit: float
+    watch: Callable[[Iterable[Any], int], Iterable[Any]]
+
+    @torch.no_grad()
+    def features(self, images: Tensor) -> Tensor:
+        """Give the input of ``start`` for a batch."""
+        found = self.runtime.forward(lambda x: input_of(self.model, self.start, x), images)
+        return found.to(self.runtime.dtype)
+
+    def views_that_fit(self, x: Tensor, n_train: int, n_validation: int) -> int:
+        """Count the views of each training sample for which there is memory."""
+        each = self.features(x)[0].nbytes
+        return max(0, int((self.memory_limit / each - n_validation) // n_train))
+
+    def fill(
+        self, examples: Examples, n_views: int, augment: Augment | None, spare_time: float = -np.inf
+    ) -> Examples:
+        """Give examples whose inputs are features. The first view is never augmented.
+
+        It stops short when only ``spare_time`` seconds are left, keeping whole views if there is
+        one, and else the samples done, which are a random choice.
+        """
+        rows = np.random.default_rng(derive(self.seed, "views")).permutation(examples.rows)
+        chunks = split(rows, _BATCH)
+        table, done = torch.empty(0), 0
+        batches = (batch for epoch in range(n_views) for batch in examples.read(chunks, epoch))
+        for index, batch in enumerate(self.watch(batches, n_views * len(chunks))):
+            view, position = divmod(index, len(chunks))
+            if view and augment is not None:
+                draws = np.random.default_rng(derive(self.seed, "view", view, position))
+                batch = augment(batch, draws)
+            features = self.features(batch.inputs).cpu()
+            if not done:
+                table = features.new_empty(n_views * len(rows), *features.shape[1:])
+            table[done : done + len(features)] = features
+            done += len(features)
+            if self.clock.remaining() < spare_time:
+                break
+        if done < len(rows):
+            warn(
+                f"max_time leaves time for the features of only {done} of the {len(rows)} "
+                "training samples. Raise max_time, or lower image_size, to train on them all."
+            )
+            rows = rows[:done]
+        table = table[: done - done % len(rows)].unflatten(0, (-1, len(rows)))
+        return replace(examples, store=FixedViews(table, rows, examples.to), rows=np.sort(rows))
+
+
+def varies(examples: Examples) -> bool:
+    """Tell whether reading the same samples in another epoch gives other pixels."""
+    first, second = (next(examples.read([examples.rows[:16]], epoch)) for epoch in (0, 1))
+    return not torch.equal(first.inputs, second.inputs)

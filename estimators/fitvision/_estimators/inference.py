@@ -1,0 +1,94 @@
+"""Running a fitted network on new samples, without changing it."""
+
+from __future__ import annotations
+
+import copy
+import itertools
+import math
+from collections.abc import Callable
+from contextlib import suppress
+
+import torch
+from torch import Tensor, nn
+
+from fitvision._estimators.probing import has_convolutions
+from fitvision.checkpoint import fuse_model
+from fitvision.datasets.loading import in_order
+from fitvision.datasets.samples import Samples
+from fitvision.datasets.spec import InputSpec
+from fitvision.datasets.stores import Placement
+from fitvision.engine.allocator import memory_reused
+from fitvision.engine.runtime import Runtime
+from fitvision.nets import BuiltIn
+
+FUSE_FROM = 32  # samples; for fewer, making the fused copy takes longer than it saves
+
+
+def batch_size_for(spec: InputSpec, device: torch.device) -> int:
+    """Choose a batch whose activations stay near the processor's cache, or fill a GPU."""
+    pixels = 1 << 18 if device.type == "cpu" else 1 << 22
+    return min(max(pixels // math.prod(spec.size), 1), 512) if spec.is_image else 1024
+
+
+def runtime_for(model: nn.Module, device: torch.device, precision: str) -> Runtime:
+    """Predict in float32 unless told otherwise.
+
+    The built-in MLP is cheap enough for float64, in which a row's result does not depend on
+    the rows beside it, as scikit-learn's users expect.
+    """
+    mlp = isinstance(model, BuiltIn) and model.architecture.name == "mlp"
+    if precision in ("auto", "float32") and mlp and device.type == "cpu":
+        return Runtime(device, "float64")
+    return Runtime(device, "float32" if precision == "auto" else precision)
+
+
+def _prepared(
+    model: nn.Module, runtime: Runtime, x: Tensor, *, tune: bool
+) -> tuple[nn.Module, Runtime]:
+    if tune:
+        fast = Runtime(runtime.device, runtime.precision, channels_last=True)
+        fused = fuse_model(runtime.place(copy.deepcopy(model)), runtime.arrange(x[:1]))
+        with suppress(RuntimeError):  # a forward that calls .view needs the plain layout
+            fast.place(fused)
+            if not isinstance(model, BuiltIn):
+                fast.forward(fused, x[:2])
+            return fused, fast
+        return runtime.place(fused), runtime
+    weight = next(model.parameters(), x)
+    if model.training or (weight.device, weight.dtype) != (runtime.device, runtime.dtype):
+        model = runtime.place(copy.deepcopy(model)).eval()
+    return model, runtime
+
+
+@torch.no_grad()
+def run_on(
+    model: nn.Module,
+    samples: Samples,
+    spec: InputSpec,
+    runtime: Runtime,
+    step: Callable[[nn.Module, Runtime, Tensor], Tensor],
+    batch_size: int | None = None,
+) -> Tensor:
+    """Apply ``step`` to every batch, and join its results on the CPU."""
+    tune = spec.is_image and len(samples) >= FUSE_FROM and has_convolutions(model)
+    to = Placement(runtime.device, runtime.dtype)
+    batches = in_order(samples, spec, to, batch_size or batch_size_for(spec, runtime.device))
+    first = next(batches)
+    with memory_reused(tune and runtime.device.type == "cpu"):
+        model, runtime = _prepared(model, runtime, first, tune=tune)
+        results = None
+        done = 0
+        for x in itertools.chain([first], batches):
+            result = step(model, runtime, x)
+            if results is None:  # one block, as small ones between activations fragment the heap
+                results = result.new_empty(len(samples), *result.shape[1:])
+            results[done : done + len(x)] = result
+            done += len(x)
+    assert results is not None
+    results = results.cpu()
+    if (broken := results.isnan().flatten(1).any(1)).any():
+        raise ValueError(
+            f"The model gives NaN for row {int(broken.int().argmax())} of X. Its values may be "
+            "far outside those of the training data, or too large for the precision."
+        )
+    return results

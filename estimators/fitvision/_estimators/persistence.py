@@ -1,0 +1,124 @@
+"""An estimator as the description and the tensors of a saved folder, and back."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from fitvision._estimators.blueprints import own_module
+from fitvision._estimators.constraints import require
+from fitvision._utils.messages import unknown, warn
+from fitvision._utils.seeds import generators_restored, seeded
+from fitvision.checkpoint import CheckpointError, codec, folder, tensors
+from fitvision.engine.runtime import resolve_device
+from fitvision.nets import Architecture, BuiltIn, build
+
+if TYPE_CHECKING:
+    from fitvision._estimators.base import Estimator
+
+_SETTINGS = ("_details", "_sklearn_output_config")
+
+
+def is_fitted_name(name: str) -> bool:
+    return name.endswith("_") and not name.startswith("_")
+
+
+def describe(estimator: Estimator) -> dict[str, Any]:
+    """Give the parameters and the fitted attributes, encoded for JSON."""
+    fitted = {
+        name: value
+        for name, value in vars(estimator).items()
+        if (is_fitted_name(name) and name != "model_") or name in _SETTINGS
+    }
+    history = tensors.plain(fitted.pop("history_", []), "history_")
+    if hasattr(estimator, "history_"):  # callbacks may have added tensors to its rows
+        fitted["history_"] = [
+            {k: v.tolist() if isinstance(v, torch.Tensor) else v for k, v in row.items()}
+            for row in history
+        ]
+    model, parameters = estimator.model_, estimator.get_params(deep=False)
+    return {
+        "estimator": estimator._saved_as,
+        "architecture": model.architecture.to_dict() if isinstance(model, BuiltIn) else None,
+        "parameters": {name: codec.encode_or_note(value) for name, value in parameters.items()},
+        "fitted": codec.encode(fitted),
+    }
+
+
+def states_of(estimator: Estimator, *, strip: bool) -> dict[str, Any]:
+    """Give the content of each tensor file."""
+    weights = estimator.model_.state_dict()
+    if strip:
+        # Scaling statistics stay whole: float16 cannot tell a mean of 10,000 from its spread.
+        scaling = ("scale.", "head.0.") if isinstance(estimator.model_, BuiltIn) else ()
+        kept = {name: tensor for name, tensor in weights.items() if name.startswith(scaling)}
+        return {folder.NET: {**tensors.halved(weights), **kept}}
+    optimizer = estimator._optimizer_state
+    return {folder.NET: weights, **({} if optimizer is None else {folder.OPT: optimizer})}
+
+
+def decoded(saved: folder.Saved, part: str) -> dict[str, Any]:
+    """Decode one part of a description."""
+    try:
+        return dict(codec.decode(saved.description[part]))
+    except (KeyError, TypeError, ValueError, OverflowError, RuntimeError) as error:
+        raise CheckpointError(
+            f"{saved.folder / folder.MANIFEST} has no valid {part!r} ({error!r}). It was not "
+            "written by save()."
+        ) from None
+
+
+def restore_fitted(estimator: Estimator, saved: folder.Saved) -> None:
+    """Give ``estimator`` the saved network, optimizer state and fitted attributes."""
+    if (kind := saved.description.get("estimator")) != estimator._saved_as:
+        raise CheckpointError(
+            f"{saved.folder} holds a {kind}, not a {estimator._saved_as}. Open it with "
+            "fitvision.load(dir)."
+        )
+    estimator._forget()
+    fitted = decoded(saved, "fitted")
+    vars(estimator).update({k: v for k, v in fitted.items() if is_fitted_name(k) or k in _SETTINGS})
+    with generators_restored(), seeded(0):
+        if saved.description.get("architecture"):
+            model: Any = build(Architecture.from_dict(decoded(saved, "architecture")))
+        else:
+            if isinstance(own := require("model", estimator.model), str):
+                require("model", codec.Missing("a module"))
+            model = own_module(own, estimator._spec.shape, estimator._details["n_outputs"])
+    dtype = torch.float64 if fitted.get("precision_") == "float64" else torch.float32
+    tensors.load_exactly(model.to(dtype), saved.states[folder.NET], saved.folder / folder.NET)
+    estimator.model_ = model.to(resolve_device(estimator.device)).eval()
+    estimator._optimizer_state = saved.states.get(folder.OPT)
+
+
+def restore(estimator: Estimator, saved: folder.Saved, objects: Mapping[str, Any]) -> None:
+    """Turn ``estimator`` into the saved one. Code comes from ``objects``, or from itself."""
+    own = estimator.get_params(deep=False)
+    for name in objects.keys() - own.keys():
+        raise TypeError(f"load: {unknown('parameter', name, own)}")
+    parameters = {k: v for k, v in decoded(saved, "parameters").items() if k in own}
+    for name, value in parameters.items():
+        is_code = codec.encode_or_note(own[name])
+        if isinstance(value, codec.Missing) and isinstance(is_code, dict) and "$code" in is_code:
+            parameters[name] = own[name]
+    if own["device"] != "auto":
+        parameters["device"] = own["device"]
+    elif "device" not in objects:
+        try:
+            resolve_device(parameters["device"])
+        except ValueError:
+            warn(f"There is no {parameters['device']} device here; device is now 'auto'.")
+            parameters["device"] = "auto"
+    estimator.set_params(**{**parameters, **objects})
+    restore_fitted(estimator, saved)
+
+
+def portable(state: dict[str, Any]) -> dict[str, Any]:
+    """Give pickle a state that opens on a machine without this one's GPU."""
+    model = state.get("model_")
+    if model is None or all(p.device.type == "cpu" for p in model.parameters()):
+        return state
+    return {**state, "model_": copy.deepcopy(model).cpu()}

@@ -1,0 +1,136 @@
+"""Trying a network on a batch before training: what it can take, and how fast it is."""
+
+from __future__ import annotations
+
+import copy
+import math
+from dataclasses import replace
+from time import monotonic
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from fitvision.datasets.pictures import Pictures, UnreadableImageError
+from fitvision.datasets.samples import Samples
+from fitvision.datasets.spec import InputSpec
+from fitvision.engine.batch_norm import lone_sample_allowed
+from fitvision.engine.clock import Clock
+from fitvision.engine.runtime import Runtime, resolve_precision
+from fitvision.nets import BuiltIn
+from fitvision.tasks.outputs import as_matrix
+
+_DINOV2_FLOPS_A_PATCH, _PATCH = 48e6, 14
+
+
+def has_convolutions(model: nn.Module) -> bool:
+    return any(isinstance(module, nn.Conv2d) for module in model.modules())
+
+
+def fastest_runtime(model: nn.Module, x: Tensor, precision: str) -> Runtime:
+    """Give the quickest runtime in which ``model`` works. One that calls ``.view`` may not."""
+    convolutional = has_convolutions(model)
+    heavy = convolutional or sum(p.numel() for p in model.parameters()) > 1e6
+    fast = Runtime(x.device, resolve_precision(precision, x.device, heavy=heavy), convolutional)
+    plain = Runtime(x.device, resolve_precision(precision, x.device, heavy=False))
+    if isinstance(model, BuiltIn) or fast == plain:
+        return fast
+    others = (replace(fast, channels_last=False), replace(plain, channels_last=convolutional))
+    for runtime in dict.fromkeys((fast, *others)):
+        if runtime == plain:
+            continue
+        try:
+            trial = runtime.place(copy.deepcopy(model)).train()
+            with lone_sample_allowed(trial):
+                outputs = as_matrix(runtime.forward(trial, x))
+            if outputs.requires_grad:
+                outputs.sum().backward()
+        except (RuntimeError, TypeError):
+            continue
+        return runtime
+    return plain
+
+
+class _LastOperation(TorchFunctionMode):
+    """Notes whether the last arithmetic of a forward pass was a softmax or a sigmoid."""
+
+    _KEEP_VALUES = ("view", "reshape", "flatten", "squeeze", "unsqueeze", "contiguous", "float")
+    squashed = False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        name = getattr(func, "__name__", "")
+        if isinstance(result, Tensor) and name not in self._KEEP_VALUES:
+            self.squashed = name in ("softmax", "sigmoid", "sigmoid_")
+        return result
+
+
+@torch.no_grad()
+def first_outputs(model: nn.Module, x: Tensor) -> tuple[Tensor, bool]:
+    """Run the model once, which also sizes its lazy layers.
+
+    Gives its outputs, and whether they are probabilities.
+    """
+    try:
+        with _LastOperation() as last:
+            raw = model.eval()(x.contiguous())
+    except (RuntimeError, AssertionError, ValueError, IndexError) as error:
+        raise ValueError(
+            f"The model fails on a batch of shape {tuple(x.shape)}: {error}\nA module gets rows "
+            "as (N, features) and images as (N, channels, height, width). Set image_size or "
+            "layout if that shape is not the one it expects."
+        ) from error
+    outputs = as_matrix(raw)
+    if len(outputs) != len(x) > 1:
+        raise ValueError(
+            f"The model gives shape {tuple(outputs.shape)} for a batch of {tuple(x.shape)}. It "
+            "must give one row a sample; set image_size if it expects another size."
+        )
+    return outputs, last.squashed
+
+
+@torch.no_grad()
+def seconds_a_sample(model: nn.Module, runtime: Runtime, x: Tensor, batch_size: int) -> float:
+    """Time a forward pass: on a full batch if that is quick, and else on ``x``."""
+
+    def timed(inputs: Tensor) -> float:
+        started = monotonic()
+        as_matrix(runtime.forward(model, inputs)).cpu()
+        return (monotonic() - started) / len(inputs)
+
+    if (seconds := timed(x)) * batch_size > 0.5:
+        return seconds
+    full = x[:1].expand(batch_size, *x.shape[1:]).contiguous()
+    return min(timed(full), timed(full))
+
+
+def dinov2_side(samples: Samples, clock: Clock, device: torch.device) -> float:
+    """Choose the side of the default backbone's input, in pixels.
+
+    Larger sets get smaller pictures. Under a time limit, the side is what the machine can afford.
+    """
+    n = len(samples)
+    if clock.limit == math.inf:
+        return min(max(224 * math.sqrt(1000 / n), 140), 224)
+    left, right = torch.ones(1024, 384, device=device), torch.ones(384, 1536, device=device)
+    times = []
+    for _ in range(5):
+        started = monotonic()
+        float((left @ right)[0, 0])
+        times.append(monotonic() - started)
+    flops = 0.7 * 2 * 1024 * 384 * 1536 / min(times)  # a whole network runs below the peak
+    seconds = 0.7 * clock.remaining() - n * _seconds_to_decode(samples)
+    patches = max(seconds, 0) * flops / (n * _DINOV2_FLOPS_A_PATCH)
+    return min(max(_PATCH * math.sqrt(patches), 70), 224)
+
+
+def _seconds_to_decode(samples: Samples) -> float:
+    if not isinstance(samples, Pictures):
+        return 0.0
+    spec, started = InputSpec((3, 160, 160), "uint8", 255, False, True), monotonic()
+    try:
+        samples.read(0, spec, 0)
+    except UnreadableImageError:
+        return 0.0
+    return (monotonic() - started) / torch.get_num_threads()

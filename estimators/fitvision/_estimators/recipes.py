@@ -1,0 +1,112 @@
+"""The settings that "auto" stands for."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from fitvision.datasets import augment
+
+SMALL_IMAGE_PIXELS = 64 * 64
+_LONG_RUN = 8  # epochs; in a shorter run augmentation costs more accuracy than it gains
+_MAY_FILL = 10  # under max_time, a run may grow to this many times its automatic length
+
+
+@dataclass(frozen=True)
+class Situation:
+    """What the choice of a recipe depends on.
+
+    ``kind`` is "mlp" or "cnn" (built in, from scratch), "custom" (any other network from
+    scratch), "head" (only the last layer trains) or "tune" (pretrained layers train too).
+    """
+
+    kind: str
+    n_samples: int
+    shape: tuple[int, ...]
+    own_preprocessing: bool  # a user's module, transform or Dataset: no automatic augmentation
+    affordable_epochs: float  # what max_time is estimated to leave room for
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """Resolved settings. ``None`` leaves a rate or a decay to the user's optimizer factory."""
+
+    epochs: int
+    batch_size: int
+    lr: float | None
+    weight_decay: float | None
+    optimizer: str
+    schedule: str
+    augment: tuple[str, ...]
+
+
+def batch_size_for(kind: str, n: int) -> int:
+    """Give the automatic batch size."""
+    if kind == "tune":
+        return 32 if n >= 500 else 16
+    if kind == "mlp":  # a small set is one batch, where weighting equals repeating
+        return 128 if n < 20_000 else 256
+    return 32 if n < 1000 else 64 if n < 10_000 else 128
+
+
+def _epochs(kind: str, n: int, steps: int) -> int:
+    if kind == "tune":
+        return round(min(max(5 * math.sqrt(1500 / n), 3), 15))
+    if kind == "cnn":
+        return round(min(max(5 * math.sqrt(60_000 / n), 4), 40))
+    least_epochs, least_steps, most_epochs = {
+        "mlp": (10, 400, 100),
+        "head": (10, 600, 100),
+        "custom": (10, 500, 100),
+    }[kind]
+    return min(max(least_epochs, math.ceil(least_steps / steps)), most_epochs)
+
+
+def _augmentation(situation: Situation, epochs: float) -> tuple[str, ...]:
+    """Only colour photos are mirrored: small or grey images are often digits or text."""
+    shape = situation.shape
+    if len(shape) == 1 or situation.kind in ("mlp", "head") or situation.own_preprocessing:
+        return ()
+    if shape[1] * shape[2] > SMALL_IMAGE_PIXELS:
+        return ("crop", "flip") if shape[0] == 3 else ("crop",)
+    return ("shift",) if epochs > _LONG_RUN and min(shape[1:]) >= 16 else ()
+
+
+def choose(parameters: Mapping[str, Any], situation: Situation, *, one_epoch: bool) -> Recipe:
+    """Resolve the training parameters; one that the user set is kept.
+
+    ``one_epoch`` is for ``partial_fit``, which cannot know the run's length and so has no schedule.
+    """
+
+    def given(name: str, automatic: Any) -> Any:
+        value = parameters[name]
+        return automatic if isinstance(value, str) and value == "auto" else value
+
+    kind, n = situation.kind, situation.n_samples
+    batch_size = int(given("batch_size", batch_size_for(kind, n)))
+    epochs = _epochs(kind, n, math.ceil(n / batch_size / parameters["accumulate"]))
+    if parameters["max_time"] is not None and kind != "head":
+        epochs *= _MAY_FILL
+    epochs = 1 if one_epoch else int(given("epochs", epochs))
+    optimizer = given("optimizer", "muon" if kind == "cnn" else "adamw")
+    lr: float | None = {"head": 1e-3, "tune": 3e-3, "custom": 3e-3}.get(kind, 3e-3)
+    decay: float | None = 0.05
+    if not isinstance(optimizer, str):
+        optimizer, lr, decay = "custom", None, None
+    elif optimizer in ("sgd", "adam"):  # these add the decay to the gradient
+        lr, decay = (0.01 if kind in ("head", "tune") else 0.05) if optimizer == "sgd" else lr, 0.0
+    lr = given("lr", lr / 3 if lr and one_epoch else lr)
+    decay = given("weight_decay", decay)
+    schedule = (not one_epoch and given("schedule", "linear")) or "constant"
+    names = given("augment", _augmentation(situation, min(epochs, situation.affordable_epochs)))
+    return Recipe(
+        epochs=epochs,
+        batch_size=batch_size,
+        lr=None if lr is None else float(lr),
+        weight_decay=None if decay is None else float(decay),
+        optimizer=str(optimizer),
+        schedule=str(schedule) if isinstance(schedule, str) else "custom",
+        augment=augment.parse(names, images=len(situation.shape) == 3),
+    )

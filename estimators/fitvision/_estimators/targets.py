@@ -1,0 +1,61 @@
+"""Checking labels and sample weights."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from fitvision.datasets.arrays import from_tensor
+
+
+def _is_missing(value: Any) -> bool:
+    return value is None or type(value).__name__ == "NAType" or bool(np.any(value != value))
+
+
+def as_targets(y: Any, n_samples: int, names: tuple[str, str] = ("X", "y")) -> np.ndarray:
+    """Give y as an array with one entry a sample, none of them missing."""
+    if isinstance(y, list | tuple):
+        y = [from_tensor(entry) for entry in y]
+        gaps = [row for row, entry in enumerate(y) if isinstance(entry, float) and entry != entry]
+        y = np.array(y, dtype=object) if gaps else y  # or NaN among strings would become "nan"
+    array = y.toarray() if sparse.issparse(y) else np.asarray(from_tensor(y))
+    if array.ndim == 0:
+        raise ValueError(f"{names[1]} must have one entry for each sample; got {y!r}.")
+    if len(array) != n_samples:
+        raise ValueError(
+            f"Found input variables with inconsistent numbers of samples: {names[0]} has "
+            f"{n_samples} and {names[1]} has {len(array)}. Give one entry for each sample."
+        )
+    if array.dtype.kind == "c":
+        raise ValueError(f"Complex data not supported: {names[1]} has dtype {array.dtype}.")
+    if array.dtype.kind in "fO":
+        bad = np.frompyfunc(_is_missing, 1, 1)(array) if array.dtype == object else None
+        bad = ~np.isfinite(array) if bad is None else bad.astype(bool)
+        if bad.any():
+            what = (
+                "infinity" if array.dtype != object and np.isinf(array[bad][0]) else "NaN or None"
+            )
+            raise ValueError(
+                f"Input {names[1]} contains {what} in row {np.argwhere(bad)[0, 0]}. Drop that "
+                "sample, or give it a value."
+            )
+    return array
+
+
+def as_weights(sample_weight: Any, n_samples: int) -> np.ndarray | None:
+    """Give finite, non-negative float64 weights, one a sample."""
+    if sample_weight is None:
+        return None
+    weights = np.array(from_tensor(sample_weight), dtype=np.float64)
+    if weights.ndim == 0:
+        weights = np.full(n_samples, weights)
+    if weights.shape != (n_samples,):
+        raise ValueError(f"sample_weight has shape {weights.shape}; expected ({n_samples},).")
+    if (bad := ~(np.isfinite(weights) & (weights >= 0))).any():
+        raise ValueError(
+            f"sample_weight is {weights[bad][0]} in row {bad.argmax()}. Weights must be finite "
+            "and not negative."
+        )
+    return weights

@@ -1,0 +1,318 @@
+"""Assembling a run from a set-up fit, and turning its end into the fitted model."""
+
+from __future__ import annotations
+
+import copy
+import itertools
+import math
+from contextlib import nullcontext
+from typing import TYPE_CHECKING, Any
+
+import torch
+from sklearn.exceptions import ConvergenceWarning
+from torch import Tensor, nn
+
+from fitvision._estimators import persistence
+from fitvision._estimators.checkpointing import Checkpointing
+from fitvision._estimators.frozen import MAX_VIEWS, FeatureCache, varies
+from fitvision._utils.messages import warn
+from fitvision.checkpoint import folder, tensors
+from fitvision.datasets.augment import Augmentation
+from fitvision.datasets.batches import ShuffledBatches
+from fitvision.engine import optimizers
+from fitvision.engine.batch_norm import recompute_statistics
+from fitvision.engine.callbacks import Callback, as_callbacks
+from fitvision.engine.loop import Run
+from fitvision.engine.progress import Progress
+from fitvision.engine.runtime import Runtime
+from fitvision.engine.schedules import make_schedule
+from fitvision.engine.weights import Ema, Validation, snapshot, swapped_in
+from fitvision.nets import BuiltIn
+from fitvision.nets.layers import Standardize
+from fitvision.nets.stages import Remainder, frozen_before, modules_before, parameters_before
+from fitvision.structures import Batch
+from fitvision.tasks.outputs import as_matrix
+
+if TYPE_CHECKING:
+    from fitvision._estimators.fitting import Fit
+
+_PRECISE_BN_BATCHES = 300
+_SHORT_RUN = 100  # steps; after fewer, running statistics still lag behind the weights
+_BACKBONE_RATE, _RATE_BY_STAGE = 0.3, 0.5
+
+
+class Training:
+    """The run of one fit: its parts, its checkpoints and its end."""
+
+    def __init__(self, fit: Fit, *, fresh: bool) -> None:
+        self.fit, self.fresh = fit, fresh
+        self.estimator = est = fit.estimator
+        self.model, self.runtime = est.model_, fit.runtime
+        self.start = fit.stages[est.freeze_ - 1] if est.freeze_ else None
+        self.train_set, self.validation_set = fit.data.train, fit.data.validation
+        self.forward: Any = self.model
+        self.augment = est.augment_
+        self.task = est._task(self._criterion())
+        self.earlier = None if fit.saved is None else fit.saved.states[folder.RUN]
+
+    def train(self) -> None:
+        """Train to the end, unless a checkpoint has already reached it."""
+        est, fit = self.estimator, self.fit
+        if self.earlier is not None and self.earlier["finished"] and not self._extended():
+            est.epochs_ = self.earlier["epochs"]
+        else:
+            with frozen_before(self.model, self.start):
+                self._cache_features()
+                self.run = self._assemble()
+                if fit.checkpoints is None:
+                    self.run.train()
+                    self._finish()
+                else:
+                    self._train_with_checkpoints()
+        self.model.zero_grad()
+        Runtime(fit.device, self.runtime.precision).place(self.model).eval()
+
+    def _criterion(self) -> Any:
+        criterion = self.estimator.criterion
+        if isinstance(criterion, type):
+            criterion = criterion()
+        if isinstance(criterion, nn.Module):
+            criterion = copy.deepcopy(criterion).to(self.runtime.device, self.runtime.dtype)
+        return criterion
+
+    def _cache_features(self) -> None:
+        """Swap the inputs for the frozen part's features, where that gives the same result."""
+        if self.start is None:
+            return
+        est, fit, x = self.estimator, self.fit, self.runtime.arrange(self.fit.example)
+        cache = FeatureCache(
+            self.model,
+            self.start,
+            self.runtime,
+            est.seed_,
+            fit.clock,
+            fit.memory_left,
+            fit.watch("features"),
+        )
+        remainder = Remainder.verified(self.model, self.start, x)
+        if remainder is not None:
+            of_pixels = tuple(name for name in self.augment if name != "mixup")
+            wanted = min(MAX_VIEWS, est.epochs_) if of_pixels or varies(self.train_set) else 1
+            n_held = len(self.validation_set or ())
+            views = min(wanted, cache.views_that_fit(x, len(self.train_set), n_held))
+            if views >= min(wanted, 2):
+                spare = fit.clock.remaining() * (0.05 if fit.kind == "head" else 0.5)
+                if self.validation_set is not None:
+                    self.validation_set = cache.fill(self.validation_set, 1, None)
+                spare = -math.inf if est.max_time is None else spare
+                self.train_set = cache.fill(self.train_set, views, Augmentation(of_pixels), spare)
+                self.forward, self.augment = remainder, self.augment[len(of_pixels) :]
+        if self.fresh and isinstance(self.model, BuiltIn) and self.start is self.model.head:
+            scale = self.model.head[0]
+            assert isinstance(scale, Standardize)
+            if self.forward is remainder:
+                scale.fit((batch.inputs, None) for batch in self.train_set.in_order(1024))
+            else:
+                some = ShuffledBatches(self.train_set, 32, est.seed_).batches(0, 0)
+                scale.fit((cache.features(b.inputs), None) for b in itertools.islice(some, 8))
+            # With few samples, a feature that they happen to agree on must not be magnified.
+            scale.std.clamp_(min=0.3 * float(scale.std.mean()))
+
+    def _outputs(self, inputs: Tensor) -> Tensor:
+        outputs = as_matrix(self.runtime.forward(self.forward, inputs))
+        return outputs.reshape(len(inputs), -1).to(self.runtime.dtype)
+
+    def _losses(self, batch: Batch) -> dict[str, Tensor]:
+        return self.task.losses(self._outputs(batch.inputs), batch)
+
+    def _evaluate(self) -> dict[str, float]:
+        assert self.validation_set is not None
+        examples, total, predictions = self.validation_set, [], []
+        for batch in examples.in_order(self.estimator.batch_size_):
+            outputs = self._outputs(batch.inputs)
+            total.append(self.task.losses(outputs, batch)["loss"] * len(batch))
+            predictions.append(outputs)
+        decoded = self.task.decode(torch.cat(predictions).cpu().double())
+        return {
+            "val_loss": float(torch.stack(total).sum()) / len(examples),
+            "val_score": self.task.score([decoded], examples.targets[examples.rows]),
+        }
+
+    def _rate_scales(self) -> dict[nn.Parameter, float]:
+        """Slow the pretrained layers down, and the more so the earlier they are."""
+        if self.fit.kind != "tune" or not self.fit.stages:
+            return {}
+        convolutional = any(isinstance(m, nn.BatchNorm2d) for m in self.model.modules())
+        top = _BACKBONE_RATE if convolutional else _BACKBONE_RATE / 10
+        scales: dict[nn.Parameter, float] = {}
+        for depth, start in enumerate(reversed(self.fit.stages)):
+            scale = top * _RATE_BY_STAGE ** (4 * depth / len(self.fit.stages))
+            scales.update(dict.fromkeys(parameters_before(self.model, start), scale))
+        return scales
+
+    def _optimizer(self) -> torch.optim.Optimizer:
+        est = self.estimator
+        optimizer = optimizers.make_optimizer(
+            est.optimizer if est.optimizer_ == "custom" else est.optimizer_,
+            self.model,
+            lr=est.lr_,
+            weight_decay=est.weight_decay_,
+            rate_scales=self._rate_scales(),
+            fused=self.runtime.device.type in ("cpu", "cuda"),
+        )
+        kind, saved, last = (
+            type(optimizer).__name__,
+            est._optimizer_state,
+            est._details.get("optimizer"),
+        )
+        if saved is not None and last is not None and last["kind"] == kind:
+            optimizers.restore_state(optimizer, self.model, saved, last["parameters"])
+        names = optimizers.trained_names(optimizer, self.model)
+        est._details["optimizer"] = {"kind": kind, "parameters": names}
+        return optimizer
+
+    def _assemble(self) -> Run:
+        est = self.estimator
+        if self.earlier is not None and self.earlier["weights"] is not None:
+            self.model.load_state_dict(self.earlier["weights"], strict=False)
+        decay = 0.9999 if est.ema in (True,) else est.ema
+        self.ema = Ema(self.model, float(decay)) if decay else None
+        evaluate = None if self.validation_set is None else self._evaluate
+        stops = est.early_stopping and evaluate is not None
+        self.validation = Validation(evaluate, self.ema, int(est.patience) if stops else None)
+        own = as_callbacks(est.callbacks)
+        self.stateful: dict[str, Callback] = {
+            **({"ema": self.ema} if self.ema else {}),
+            "validation": self.validation,
+        }
+        for callback in own:  # numbered within their class, so that adding a logger moves none
+            name = type(callback).__qualname__
+            self.stateful[f"{name} {sum(k.startswith(f'{name} ') for k in self.stateful)}"] = (
+                callback
+            )
+        unit = "images" if est._spec.is_image else "rows"
+        shown = [Progress(unit, each_epoch=est.verbose > 1)] if est.verbose else []
+        augment = Augmentation(self.augment) if self.augment else None
+        est.history_ = list(est.history_)
+        run = Run(
+            model=self.model,
+            optimizer=self._optimizer(),
+            losses=self._losses,
+            source=ShuffledBatches(self.train_set, est.batch_size_, est.seed_, augment),
+            runtime=self.runtime,
+            epochs=est.epochs_,
+            seed=est.seed_,
+            set_rate=make_schedule(est.schedule if est.schedule_ == "custom" else est.schedule_),
+            grad_clip=est.grad_clip,
+            accumulate=int(est.accumulate),
+            frozen=modules_before(self.model, self.start) if self.start else (),
+            clock=self.fit.clock,
+            callbacks=[*self.stateful.values(), *shown],
+            history=est.history_,
+        )
+        if self.earlier is not None:
+            self._resume(run, self.earlier)
+        self._hold_back_time(run)
+        return run
+
+    def _hold_back_time(self, run: Run) -> None:
+        est = self.estimator
+        if est.max_time is None:
+            return
+        seconds = 1.5 * self.fit.forward_seconds if self.forward is self.model else 0.0
+        self.validation.expect(run, seconds * len(self.validation_set or ()))
+        if not isinstance(est.precise_bn, str):
+            run.clock.reserve += 1.5 * seconds * est.batch_size_ * self._precise_bn_batches(run)
+        if run.clock.remaining() <= 0 and not run.step:
+            warn(
+                f"max_time={est.max_time} was used up before training could start, so the model "
+                "gets a single step. Raise max_time.",
+                ConvergenceWarning,
+            )
+
+    def _precise_bn_batches(self, run: Run) -> int:
+        choice = self.estimator.precise_bn
+        if isinstance(choice, str):
+            short = run.step < _SHORT_RUN and self.estimator.max_time is None
+            choice = 16 * (short and self.fit.kind == "cnn" and not self.fit.partial)
+        wanted = _PRECISE_BN_BATCHES if choice is True else int(choice)
+        return min(wanted, len(run.source))
+
+    def _finish(self) -> None:
+        """Give the model the weights that it will predict with."""
+        run = self.run
+        self.last_weights = snapshot(self.model) if self.fit.checkpoints else None
+        if self.validation.best_weights is not None:
+            self.model.load_state_dict(self.validation.best_weights, strict=False)
+        elif self.ema is not None:
+            self.model.load_state_dict(self.ema.average, strict=False)
+        if n_batches := self._precise_bn_batches(run):
+            plain = ShuffledBatches(self.train_set, self.estimator.batch_size_, run.seed or 0)
+            inputs = (batch.inputs for batch in itertools.islice(plain.batches(0, 0), n_batches))
+            run.enter_training_mode()
+            with run.randomness("statistics"):
+                recompute_statistics(self.model, self._outputs, inputs)
+        self._record()
+
+    def _record(self) -> None:
+        est, run = self.estimator, self.run
+        est.n_iter_ = len(run.history)
+        est.best_epoch_ = best = self.validation.best_epoch or None
+        est.best_score_ = run.history[best - 1].get("val_score") if best else None
+        est._optimizer_state = tensors.plain(run.optimizer.state_dict(), "The optimizer's state")
+
+    def _train_with_checkpoints(self) -> None:
+        assert self.fit.checkpoints is not None
+        if self.earlier is None and self.fit.checkpoints.exist():
+            self.fit.checkpoints.set_aside()
+        saving = Checkpointing(self._save_progress, self.estimator.checkpoint_every)
+        self.run.callbacks = [*self.run.callbacks, saving]
+
+        def finish() -> None:
+            self._finish()
+            self._save(self.last_weights, finished=True)
+
+        saving.train(self.run, finish)
+
+    def _save_progress(self) -> None:
+        self.run.check_finite()
+        self._record()
+        current = snapshot(self.model) if self.ema else None
+        with swapped_in(self.model, self.ema.average) if self.ema else nullcontext():
+            self._save(current, finished=False)
+
+    def _save(self, weights: dict[str, Tensor] | None, *, finished: bool) -> None:
+        """Write a checkpoint. ``weights`` are those in training, if the model has others."""
+        est, run = self.estimator, self.run
+        state = {
+            "identity": self.fit.identity,
+            "finished": finished,
+            "epochs": run.epochs,
+            "max_time": run.clock.limit,
+            "position": run.state_dict(),
+            "weights": weights,
+            "callbacks": {name: c.state_dict() for name, c in self.stateful.items()},
+        }
+        states = {**persistence.states_of(est, strip=False), folder.RUN: state}
+        best = not finished and not run.batch and self.validation.best_epoch == run.epoch
+        assert self.fit.checkpoints is not None
+        self.fit.checkpoints.write(folder.pack(persistence.describe(est), states), best=best)
+
+    def _extended(self) -> bool:
+        assert self.earlier is not None
+        longer = self.estimator.epochs_ > self.earlier["epochs"]
+        return longer or self.fit.clock.limit > self.earlier["max_time"]
+
+    def _resume(self, run: Run, earlier: dict[str, Any]) -> None:
+        run.load_state_dict(earlier["position"])
+        for name, callback in self.stateful.items():
+            if name in earlier["callbacks"]:
+                callback.load_state_dict(earlier["callbacks"][name])
+        saved = self.estimator._optimizer_state
+        if saved is not None and self.estimator.schedule_ != "custom":  # a callback may set rates
+            for group, before in zip(
+                run.optimizer.param_groups, saved["param_groups"], strict=True
+            ):
+                group.update({key: before[key] for key in ("lr", "initial_lr") if key in before})
+        if earlier["finished"]:
+            run.stopped, self.validation.waited = False, 0

@@ -1,0 +1,87 @@
+"""Randomness derived from a seed and a position, so that it never needs saving."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import random
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+
+
+class _Globals:
+    """Who is borrowing the process-wide generators, and their state before that."""
+
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self.borrowers = 0
+        self.state: tuple[Any, ...] = ()
+
+
+_GLOBALS = _Globals()
+if hasattr(os, "register_at_fork"):  # a loader's worker must not inherit a held lock
+    os.register_at_fork(after_in_child=lambda: setattr(_GLOBALS, "lock", threading.RLock()))
+
+
+def derive(*position: object) -> int:
+    """Hash a seed and a position, such as ``(seed, "order", epoch)``, to a 32-bit seed."""
+    digest = hashlib.blake2b("/".join(map(str, position)).encode(), digest_size=4).digest()
+    return int.from_bytes(digest, "little")
+
+
+def generator(*position: object) -> torch.Generator:
+    """Make a CPU generator for this position."""
+    return torch.Generator().manual_seed(derive(*position))
+
+
+def draw_seed(random_state: int | np.random.RandomState | None) -> int:
+    """Turn ``random_state`` into a seed; ``None`` takes it from the operating system."""
+    if random_state is None:
+        return int.from_bytes(os.urandom(4), "little")
+    if isinstance(random_state, np.random.RandomState):
+        return int(random_state.randint(2**31))
+    return int(random_state)
+
+
+@contextmanager
+def generators_restored(device: torch.device | None = None) -> Iterator[None]:
+    """Leave the global generators as found, even when fits overlap in threads."""
+    accelerator = None if device is None or device.type == "cpu" else getattr(torch, device.type)
+    with _GLOBALS.lock:
+        if _GLOBALS.borrowers == 0:
+            _GLOBALS.state = (torch.get_rng_state(), np.random.get_state(), random.getstate())
+        _GLOBALS.borrowers += 1
+        on_device = accelerator.get_rng_state(device) if accelerator else None
+    try:
+        yield
+    finally:
+        with _GLOBALS.lock:
+            if accelerator:
+                accelerator.set_rng_state(on_device, device)
+            _GLOBALS.borrowers -= 1
+            if _GLOBALS.borrowers == 0:
+                torch.set_rng_state(_GLOBALS.state[0])
+                np.random.set_state(_GLOBALS.state[1])
+                random.setstate(_GLOBALS.state[2])
+
+
+@contextmanager
+def seeded(seed: int, device: torch.device | None = None) -> Iterator[None]:
+    """Seed the global generators, which dropout and users' code draw from, for one block.
+
+    Other threads' seeded blocks wait. Use it inside :func:`generators_restored`.
+    """
+    with _GLOBALS.lock:
+        torch.default_generator.manual_seed(seed)  # torch.manual_seed visits every backend
+        np.random.seed(seed)
+        random.seed(seed)
+        if device is not None and device.type == "cuda":
+            torch.cuda.default_generators[device.index or 0].manual_seed(seed)
+        elif device is not None and device.type == "mps":
+            torch.mps.manual_seed(seed)
+        yield

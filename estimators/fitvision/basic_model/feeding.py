@@ -1,0 +1,84 @@
+"""From ``BasicModel``'s two calling conventions to batches."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sized
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, default_collate
+
+from fitvision.datasets.arrays import check_finite, from_tensor
+from fitvision.datasets.stores import Placement
+from fitvision.structures import Batch
+
+
+def sort_arguments(
+    args: tuple[Any, ...], names: tuple[str, ...], given: dict[str, Any]
+) -> list[Any]:
+    """Give the values of ``names``, which start with "data_loader".
+
+    Positional arguments start there too if the first is a loader or ``None``, or if it comes
+    alone to a method that needs labels. Otherwise they start at X, as in scikit-learn.
+    """
+    if args:
+        first = args[0]
+        batches = isinstance(first, Iterable) and not isinstance(first, Sized)
+        alone = "y" in names and len(args) == 1 and given["y"] is None
+        classic = first is None or isinstance(first, DataLoader) or batches or alone
+        places = names if classic else names[1:]
+        if len(args) > len(places):
+            raise TypeError(f"Too many arguments: expected at most {', '.join(places)}.")
+        for name, value in zip(places, args, strict=False):
+            if value is not None and given[name] is not None:
+                raise TypeError(f"{name} was given twice, by position and by name.")
+            given[name] = given[name] if value is None else value
+    if given["data_loader"] is None and (given["X"] is None or given.get("y", ()) is None):
+        raise ValueError(f"Pass {'X and y' if 'y' in names else 'X'}, or a data_loader.")
+    return [given[name] for name in names]
+
+
+def indexable(X: Any) -> Any:
+    """Give X in a form whose items are samples, and check it for NaN where that is cheap."""
+    X = X.to_numpy() if hasattr(X, "columns") else X
+    if isinstance(X, np.ndarray | Tensor) and X.ndim > 1:
+        check_finite(from_tensor(X), "X")
+    if not len(X):
+        raise ValueError("X has no samples.")
+    return X
+
+
+def collate(items: list[tuple[Any, Any, int]]) -> Any:
+    """Collate as torch does, but take lists and reversed arrays for the arrays that they are."""
+    plain = (list, tuple, np.ndarray)
+    return default_collate(
+        [(np.array(x) if isinstance(x, plain) else x, *rest) for x, *rest in items]
+    )
+
+
+def as_inputs(x: Any, to: Placement) -> Tensor:
+    """Send a batch to the model. uint8 is divided by 255; other integers may be token ids."""
+    inputs = torch.as_tensor(np.array(x) if isinstance(x, np.ndarray) else x).to(to.device)
+    if inputs.dtype == torch.uint8:
+        return inputs.to(to.dtype) / 255
+    return inputs.to(to.dtype) if inputs.is_floating_point() else inputs
+
+
+@dataclass
+class LoaderSource:
+    """Any iterable of ``(inputs, labels, ...)`` as a batch source."""
+
+    loader: Iterable[Any]
+    to: Placement
+
+    def __len__(self) -> int:
+        return len(self.loader) if isinstance(self.loader, Sized) else 0
+
+    def batches(self, epoch: int = 0, start: int = 0) -> Iterator[Batch]:
+        for item in self.loader:
+            if not isinstance(item, tuple | list) or len(item) < 2:
+                raise ValueError("A data_loader yields (inputs, labels, ...). With X, pass y too.")
+            yield Batch(as_inputs(item[0], self.to), torch.as_tensor(item[1]).to(self.to.device))

@@ -1,0 +1,425 @@
+"""A classifier that trains the caller's own module and optimizer, in place."""
+
+from __future__ import annotations
+
+import copy
+import math
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any, Self
+
+import numpy as np
+import torch
+from sklearn.base import BaseEstimator, ClassifierMixin
+from torch import Tensor, nn
+from torch.utils.data import DataLoader
+
+from fitvision._estimators.constraints import require
+from fitvision._estimators.persistence import decoded
+from fitvision._utils.seeds import derive, generators_restored, seeded
+from fitvision.basic_model import feeding, pairing
+from fitvision.basic_model.helpers import FakeRecorder, weigth_init
+from fitvision.checkpoint import codec, folder
+from fitvision.datasets.stores import Placement
+from fitvision.datasets.xy import XYDataset
+from fitvision.engine.loop import Run
+from fitvision.engine.runtime import Runtime
+
+_Path = str | os.PathLike[str]
+_SETTINGS = ("batchSize", "workers", "n_epoch", "stop_loss", "saveInterval", "save_dir", "load_dir")
+_FIT = ("data_loader", "X", "y")
+_PREDICT = ("data_loader", "X", "print_prefix")
+_SCORE = ("data_loader", "X", "y", "print_prefix")
+
+
+class BasicModel(ClassifierMixin, BaseEstimator):
+    """Train a given module with a given criterion and optimizer, on a fixed list of signs.
+
+    Unlike the other estimators, it trains the caller's module in place, predicts before any
+    fit, and goes on from where it was on each ``fit``. Its clones start from the weights that
+    the module had before training. Methods take ``(X, y)`` as in scikit-learn, or
+    ``(data_loader, X, y)``; ``y`` holds signs, whereas loaders yield their indices.
+
+    Parameters
+    ----------
+    model : torch.nn.Module
+        Gives one logit a sign. It is moved to ``device``, and initialised with
+        :func:`weigth_init` unless ``pretrained``.
+    criterion : callable
+        ``criterion(outputs, indices)`` gives a batch's loss.
+    optimizer : torch.optim.Optimizer
+        Of the model's parameters.
+    device : str or torch.device
+        Where the model runs.
+    params : object
+        Has ``batchSize``, ``workers``, ``n_epoch``, ``stop_loss`` and ``saveInterval`` (either
+        may be ``None``), ``save_dir`` for periodic saving, and ``load_dir`` if ``pretrained``.
+    sign_list : iterable
+        Every label. Sorted, they are numbered from 0.
+    transform, target_transform, collate_fn : callable, optional
+        For the :class:`XYDataset` and DataLoader that are made of X and y.
+    pretrained : bool, default=False
+        Load ``params.load_dir`` instead of initialising.
+    recorder : object, optional
+        Its ``print`` gets the progress messages.
+    random_state : int, optional
+        Decides initialisation, order and dropout. By default torch's global generator does.
+
+    Attributes
+    ----------
+    mapping, remapping : dict
+        From sign to index, and back.
+    classes_ : ndarray
+        The signs, in the order of the columns of ``predict_proba``.
+    loss_ : float
+        The sum of the batch losses of the last epoch.
+
+    Examples
+    --------
+    >>> from types import SimpleNamespace
+    >>> import torch
+    >>> from fitvision import BasicModel
+    >>> net = torch.nn.Linear(1, 2)
+    >>> params = SimpleNamespace(
+    ...     batchSize=2, workers=0, n_epoch=30, stop_loss=None, saveInterval=None
+    ... )
+    >>> optimizer = torch.optim.Adam(net.parameters(), lr=0.1)
+    >>> model = BasicModel(net, torch.nn.CrossEntropyLoss(), optimizer, "cpu", params, ["+", "-"])
+    >>> model.fit(X=[[1.0], [-1.0]], y=["+", "-"]).predict(X=[[-2.0]]).tolist()
+    ['-']
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        criterion: Any,
+        optimizer: torch.optim.Optimizer,
+        device: str | torch.device,
+        params: Any,
+        sign_list: Iterable[Any],
+        transform: Any = None,
+        target_transform: Any = None,
+        collate_fn: Any = None,
+        pretrained: bool = False,
+        recorder: Any = None,
+        *,
+        random_state: int | None = None,
+    ) -> None:
+        self.model, self.criterion, self.optimizer = model.to(device), criterion, optimizer
+        self.device, self.params, self.sign_list = device, params, sign_list
+        self.transform, self.target_transform = transform, target_transform
+        self.collate_fn, self.pretrained, self.random_state = collate_fn, pretrained, random_state
+        self.recorder = FakeRecorder() if recorder is None else recorder
+        self.save_interval = getattr(params, "saveInterval", None)
+        self._epochs_done = 0
+        self._untrained: pairing.State | None = None
+        self._number_signs()
+        self._initialise()
+
+    def _number_signs(self) -> None:
+        signs = sorted(
+            set(self.sign_list.tolist() if isinstance(self.sign_list, Tensor) else self.sign_list)
+        )
+        self.mapping = {sign: index for index, sign in enumerate(signs)}
+        self.remapping = dict(enumerate(signs))
+
+    def _initialise(self) -> None:
+        if self.pretrained:
+            self.load(self.params.load_dir)
+        else:
+            with self._randomness("network"):
+                self.model.apply(weigth_init)
+        self._untrained = None
+
+    @property
+    def classes_(self) -> np.ndarray:
+        signs = list(self.mapping)
+        if all(np.isscalar(sign) for sign in signs):
+            return np.array(signs)
+        return np.fromiter(signs, object, len(signs))
+
+    @contextmanager
+    def _randomness(self, *position: object) -> Iterator[None]:
+        if self.random_state is None:
+            yield
+            return
+        device = self._placement().device
+        with generators_restored(device), seeded(derive(self.random_state, *position), device):
+            yield
+
+    def _placement(self) -> Placement:
+        weight = next(self.model.parameters(), torch.empty(0, device=self.device))
+        return Placement(weight.device, weight.dtype)
+
+    def _loader(self, X: Any, y: Any, *, shuffle: bool = False) -> DataLoader[Any]:
+        X = feeding.indexable(X)
+        labels = [0] * len(X) if y is None else self.str2ints(y)
+        return DataLoader(
+            XYDataset(X, labels, self.transform, self.target_transform),
+            batch_size=int(self.params.batchSize),
+            shuffle=shuffle,
+            num_workers=int(self.params.workers),
+            collate_fn=self.collate_fn or feeding.collate,
+            generator=None if shuffle else torch.Generator(),
+        )
+
+    def _train(self, loader: Iterable[Any]) -> float:
+        """Run one epoch of the shared loop, and give the sum of its batch losses."""
+        self._remember_untrained()
+        to = self._placement()
+        criterion = require("criterion", self.criterion)
+        run = Run(
+            model=self.model,
+            optimizer=self.optimizer,
+            losses=lambda batch: {"loss": criterion(self.model(batch.inputs), batch.targets)},
+            source=feeding.LoaderSource(loader, to),
+            runtime=Runtime(to.device),
+        )
+        with self._randomness("epoch", self._epochs_done), torch.enable_grad():
+            run.train()
+        self._epochs_done += 1
+        return run.last_meter.summed["loss"]
+
+    def _remember_untrained(self) -> None:
+        if self._untrained is None:
+            self._untrained = pairing.State.of(self.model, self.optimizer)
+
+    def fit(self, *args: Any, data_loader: Any = None, X: Any = None, y: Any = None) -> Self:
+        """Train for ``params.n_epoch`` more epochs. If that fails, the weights are put back.
+
+        After zero-based epoch e it saves to ``params.save_dir`` if e > 0 and ``saveInterval``
+        divides e, and then stops if the summed loss is below ``stop_loss``.
+
+        Parameters
+        ----------
+        *args
+            ``(X, y)``, ``(data_loader)`` or ``(data_loader, X, y)``.
+        data_loader : iterable, optional
+            Yields ``(inputs, indices, ...)``. It overrides X and y.
+        X, y : sequence, optional
+            Samples and their signs. They are shuffled.
+
+        Returns
+        -------
+        self
+            The last epoch's loss is ``loss_``.
+        """
+        given = {"data_loader": data_loader, "X": X, "y": y}
+        loader, X, y = feeding.sort_arguments(args, _FIT, given)
+        loader = self._loader(X, y, shuffle=True) if loader is None else loader
+        if self.save_interval and getattr(self.params, "save_dir", None) is None:
+            raise ValueError("params.saveInterval is set, so params needs a save_dir too.")
+        stop_loss = getattr(self.params, "stop_loss", None)
+        before, epochs_done = pairing.State.of(self.model, self.optimizer), self._epochs_done
+        self.recorder.print("Start training")
+        losses = []
+        try:
+            for epoch in range(self.params.n_epoch):
+                losses.append(self.train_epoch(loader))
+                self.recorder.print(f"Epoch {epoch + 1}/{self.params.n_epoch}: loss {losses[-1]}")
+                if epoch and self.save_interval and epoch % self.save_interval == 0:
+                    self.save(self.params.save_dir)
+                if stop_loss is not None and losses[-1] < stop_loss:
+                    break
+        except Exception:
+            before.apply(self.model, self.optimizer)
+            self._epochs_done = epochs_done
+            raise
+        self.loss_ = losses[-1] if losses else math.nan
+        self.recorder.print(f"Finished training: minimum loss {min(losses, default=math.nan)}")
+        return self
+
+    def train_epoch(self, data_loader: Iterable[Any]) -> float:
+        """Train on each batch of ``(inputs, indices, ...)`` once, and give the summed loss."""
+        return self._train(data_loader)
+
+    def train_batch(self, X: Any, Y: Any) -> Tensor:
+        """Take one optimizer step on a batch and its label indices, and give the loss."""
+        loss, to = self._train([(X, Y)]), self._placement()
+        return torch.tensor(loss, dtype=to.dtype, device=to.device)
+
+    def _outputs(self, loader: Iterable[Any]) -> Iterator[tuple[Tensor, Any]]:
+        """Yield each batch's logits on the CPU, beside the batch."""
+        to, done = self._placement(), 0
+        self.model.eval()
+        with self._randomness("predict"):
+            for item in loader:
+                inputs = feeding.as_inputs(item[0] if isinstance(item, tuple | list) else item, to)
+                with torch.no_grad():
+                    logits = self.model(inputs).cpu()
+                if (broken := logits.isnan().any(1)).any():
+                    row = done + int(broken.int().argmax())
+                    raise ValueError(f"The model gives NaN for sample {row}. Check its values.")
+                if logits.shape[1] < len(self.mapping):
+                    raise ValueError(
+                        f"The model gives {logits.shape[1]} outputs for {len(self.mapping)} signs."
+                    )
+                done += len(logits)
+                yield logits[:, : len(self.mapping)], item
+        if not done:
+            raise ValueError("The data_loader gave no batches.")
+
+    def predict_proba(
+        self, *args: Any, data_loader: Any = None, X: Any = None, print_prefix: str | None = None
+    ) -> np.ndarray:
+        """Give the softmax of the outputs, of shape (n_samples, n_signs).
+
+        Takes ``(X)`` or ``(data_loader, X, print_prefix)``; the prefix starts the recorder's line.
+        """
+        given = {"data_loader": data_loader, "X": X, "print_prefix": print_prefix}
+        loader, X, prefix = feeding.sort_arguments(args, _PREDICT, given)
+        self.recorder.print(f"{prefix or ''} Start predicting".lstrip())
+        batches = self._outputs(self._loader(X, None) if loader is None else loader)
+        logits = torch.cat([logits for logits, _ in batches])
+        return logits.to(torch.promote_types(logits.dtype, torch.float32)).softmax(1).numpy()
+
+    def predict(
+        self, *args: Any, data_loader: Any = None, X: Any = None, print_prefix: str | None = None
+    ) -> np.ndarray:
+        """Give each sample's likeliest sign. Takes the arguments of :meth:`predict_proba`."""
+        found = self.predict_proba(*args, data_loader=data_loader, X=X, print_prefix=print_prefix)
+        return self.classes_[found.argmax(1)]
+
+    def score(
+        self,
+        *args: Any,
+        data_loader: Any = None,
+        X: Any = None,
+        y: Any = None,
+        print_prefix: str | None = None,
+        sample_weight: Any = None,
+    ) -> float:
+        """Give the accuracy. Takes ``(X, y)`` or ``(data_loader, X, y, prefix)``."""
+        given = {"data_loader": data_loader, "X": X, "y": y, "print_prefix": print_prefix}
+        loader, X, y, prefix = feeding.sort_arguments(args, _SCORE, given)
+        batches = self._outputs(self._loader(X, y) if loader is None else loader)
+        right = [out.argmax(1) == torch.as_tensor(item[1]).cpu().flatten() for out, item in batches]
+        accuracy = float(np.average(torch.cat(right).numpy(), weights=sample_weight))
+        self.recorder.print(f"{prefix or ''} Validation accuracy {accuracy}".lstrip())
+        return accuracy
+
+    val = score
+
+    def str2ints(self, Y: Iterable[Any]) -> list[int]:
+        """Give the index of each sign; an unknown one is a ``KeyError``."""
+        indices = []
+        for row, sign in enumerate(Y):
+            sign = sign.item() if isinstance(sign, Tensor) else sign
+            if sign not in self.mapping:
+                raise KeyError(f"The sign {sign!r} of sample {row} is not in sign_list.")
+            indices.append(self.mapping[sign])
+        return indices
+
+    def save(self, save_dir: _Path | None = None, *, save_path: _Path | None = None) -> None:
+        """Write ``net.pth``, ``opt.pth`` and their checksums to a folder, atomically.
+
+        ``save_path`` is another name for ``save_dir``.
+        """
+        target = _one_path(save_dir, save_path)
+        settings = {k: getattr(self.params, k) for k in _SETTINGS if hasattr(self.params, k)}
+        parameters = {
+            **self.get_params(deep=False),
+            "params": settings,
+            "sign_list": list(self.mapping),
+            "recorder": None,
+        }
+        fitted = {
+            name: vars(self)[name] for name in ("loss_", "_epochs_done") if name in vars(self)
+        }
+        description = {
+            "estimator": "BasicModel",
+            "parameters": {name: codec.encode_or_note(value) for name, value in parameters.items()},
+            "fitted": codec.encode(fitted),
+        }
+        states = {folder.NET: self.model.state_dict(), folder.OPT: self.optimizer.state_dict()}
+        folder.save(target, description, states)
+        self.recorder.print(f"Saved the model and optimizer to {target}")
+
+    def load(self, load_dir: _Path | None = None, *, load_path: _Path | None = None) -> None:
+        """Load the weights and the optimizer's state from a folder: both, or neither.
+
+        It need hold only ``net.pth`` and ``opt.pth``. ``load_path`` is another name for it.
+        """
+        self._load(pairing.read(_one_path(load_dir, load_path)))
+
+    def _load(self, saved: folder.Saved) -> None:
+        own = saved.description.get("estimator") == "BasicModel"
+        signs = decoded(saved, "parameters")["sign_list"] if own else None
+        if isinstance(signs, list) and signs != list(self.mapping):
+            raise ValueError(
+                f"{saved.folder} was trained on the signs {signs}, and this model has "
+                f"{list(self.mapping)}. To reuse its weights alone, call "
+                "fitvision.checkpoint.load_state_dict(folder, model)."
+            )
+        state = pairing.State.verified(saved, self.model, self.optimizer)
+        self._remember_untrained()
+        state.apply(self.model, self.optimizer)
+        fitted = decoded(saved, "fitted") if own else {}
+        vars(self).update({k: fitted[k] for k in ("loss_", "_epochs_done") if k in fitted})
+        self.recorder.print(f"Loaded the model and optimizer from {saved.folder}")
+
+    @classmethod
+    def _from_saved(cls, saved: folder.Saved, objects: dict[str, Any]) -> BasicModel:
+        arguments = decoded(saved, "parameters")
+        arguments.update(params=SimpleNamespace(**arguments["params"]), pretrained=False)
+        arguments["device"] = arguments["device"] if torch.cuda.is_available() else "cpu"
+        arguments.update(objects)
+        for name, value in arguments.items():
+            if name != "criterion":
+                require(name, value)
+        pairing.State.verified(saved, arguments["model"], arguments["optimizer"])
+        with generators_restored():
+            estimator = cls(**arguments)
+        estimator._load(saved)
+        return estimator
+
+    def set_params(self, **params: Any) -> Self:
+        """Set parameters, including ``params__n_epoch`` and ``optimizer__lr`` and their like.
+
+        A new ``model`` is initialised, and the optimizer is bound to it.
+        """
+        nested = {
+            k: params.pop(k) for k in list(params) if k.startswith(("params__", "optimizer__"))
+        }
+        super().set_params(**params)
+        if "sign_list" in params:
+            self._number_signs()
+        self.model.to(self.device)
+        if "model" in params or "optimizer" in params:
+            self.optimizer = pairing.bound(self.optimizer, self.model)
+            if self._untrained is not None:
+                self._untrained = self._untrained.with_optimizer(self.optimizer)
+        if "model" in params:
+            self._initialise()
+        for key, value in nested.items():
+            owner, _, name = key.partition("__")
+            if owner == "params":
+                self.params = pairing.with_setting(self.params, name, value, _SETTINGS)
+            else:
+                pairing.set_hyperparameter(self.optimizer, self._untrained, name, value)
+        if "params" in params or "params__saveInterval" in nested:
+            self.save_interval = getattr(self.params, "saveInterval", None)
+        self.recorder = FakeRecorder() if self.recorder is None else self.recorder
+        return self
+
+    def __sklearn_clone__(self) -> Self:
+        twin = copy.copy(self)
+        vars(twin).pop("loss_", None)
+        # Copied together, or the optimizer would step the original's parameters.
+        twin.model, twin.optimizer = copy.deepcopy((self.model, self.optimizer))
+        if self._untrained is not None:
+            self._untrained.apply(twin.model, twin.optimizer)
+        twin._untrained, twin._epochs_done = None, 0
+        return twin
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return True
+
+
+def _one_path(first: _Path | None, second: _Path | None) -> Path:
+    if (first is None) == (second is None):
+        raise TypeError("Give the folder once.")
+    return Path(first if first is not None else str(second)).expanduser()

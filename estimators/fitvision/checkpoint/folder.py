@@ -1,0 +1,149 @@
+"""A saved estimator: tensor files, and ``estimator.json`` with their checksums."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from fitvision._version import __version__
+from fitvision.checkpoint import journal, tensors
+from fitvision.checkpoint.errors import CheckpointError, DamagedError
+
+FORMAT = 1
+FORMAT_SINCE = "0.1.0"  # the first release that reads FORMAT
+MANIFEST, NET, OPT, RUN = "estimator.json", "net.pth", "opt.pth", "run.pth"
+_TENSOR_FILES = (NET, OPT, RUN)
+MAX_MANIFEST_BYTES = 256 << 20
+_READ_ATTEMPTS = 20
+
+
+@dataclass
+class Saved:
+    """The content of a folder: its description, still encoded, and each tensor file's."""
+
+    folder: Path
+    description: dict[str, Any]
+    states: dict[str, Any]
+
+
+def _checksum(manifest: Mapping[str, Any]) -> str:
+    """Hash the content, not the bytes, so that line ends and indentation may change."""
+    return hashlib.sha256(json.dumps(manifest, sort_keys=True).encode()).hexdigest()
+
+
+def pack(description: Mapping[str, Any], states: Mapping[str, Any]) -> dict[str, bytes]:
+    """Serialise a description, already encoded, and tensor files by name."""
+    files = {name: tensors.to_bytes(state, name) for name, state in states.items()}
+    manifest = {
+        "format": FORMAT,
+        "needs_version": FORMAT_SINCE,
+        "written_by": __version__,
+        **description,
+        "files": {name: hashlib.sha256(data).hexdigest() for name, data in files.items()},
+    }
+    manifest["checksum"] = _checksum(manifest)
+    return {**files, MANIFEST: json.dumps(manifest, indent=1, allow_nan=False).encode() + b"\n"}
+
+
+def write(folder: Path, files: Mapping[str, journal.Content]) -> None:
+    """Commit packed files, then drop those of the earlier save that this one lacks."""
+    earlier = _listed(folder)
+    journal.commit(folder, files)
+    for name in earlier - set(files):
+        (folder / name).unlink(missing_ok=True)
+
+
+def save(folder: Path, description: Mapping[str, Any], states: Mapping[str, Any]) -> None:
+    """Write a folder atomically, waiting up to a minute for another save to it."""
+    files = pack(description, states)
+    with journal.locked(folder, timeout=60):
+        write(folder, files)
+
+
+def duplicate(source: Path, target: Path) -> None:
+    """Save ``source``'s files in ``target`` too, by hard links where possible."""
+    journal.settle(source)
+    names = [name for name in (*_TENSOR_FILES, MANIFEST) if (source / name).is_file()]
+    write(target, {name: source / name for name in names})
+
+
+def discard(folder: Path) -> None:
+    """Remove a save, and its folder if nothing else is there."""
+    journal.settle(folder)
+    for name in (MANIFEST, *_TENSOR_FILES):
+        (folder / name).unlink(missing_ok=True)
+    if not any(folder.iterdir()):
+        folder.rmdir()
+
+
+def exists(folder: Path) -> bool:
+    """Tell whether something was saved here."""
+    return journal.has(folder, MANIFEST)
+
+
+def read(folder: Path) -> Saved:
+    """Read and verify a folder. If a live run replaces it meanwhile, read it again."""
+    if not exists(folder):
+        hint = "Pass the folder that save() wrote, not a file in it." if folder.is_file() else ""
+        raise FileNotFoundError(f"{folder} is no saved model: it has no {MANIFEST}. {hint}".strip())
+    for _ in range(_READ_ATTEMPTS):
+        manifest = read_manifest(folder)
+        try:
+            files = manifest["files"].items()
+            return Saved(folder, manifest, {name: _read(folder, name, h) for name, h in files})
+        except DamagedError:
+            if read_manifest(folder) == manifest:
+                raise
+    raise CheckpointError(f"{folder} is being rewritten faster than it can be read. Try again.")
+
+
+def read_manifest(folder: Path) -> dict[str, Any]:
+    """Read and verify ``estimator.json``."""
+    path = folder / MANIFEST
+    with journal.open_current(folder, MANIFEST) as file:
+        if file.seek(0, 2) > MAX_MANIFEST_BYTES:
+            raise DamagedError(f"{path} is over the limit of {MAX_MANIFEST_BYTES >> 20} MiB.")
+        file.seek(0)
+        data = file.read()
+    try:
+        manifest = json.loads(data)
+        version, checksum = manifest["format"], manifest.pop("checksum", None)
+        newer, intact = version > FORMAT, checksum == _checksum(manifest)
+    except (ValueError, KeyError, TypeError, RecursionError) as error:
+        raise DamagedError(f"{path} is damaged ({error!r}). Restore it from a copy.") from None
+    if newer:
+        raise CheckpointError(
+            f"{path} has format {version}, which needs fitvision {manifest.get('needs_version')} "
+            f"or later. This is {__version__}, which reads up to format {FORMAT}. Upgrade it."
+        )
+    files = manifest.get("files")
+    if not (intact and isinstance(files, dict) and {NET} <= set(files) <= set(_TENSOR_FILES)):
+        raise DamagedError(
+            f"{path} is damaged or was edited: its checksum does not match. Restore it from a "
+            "copy. To change a parameter, pass it to load()."
+        )
+    return manifest
+
+
+def _read(folder: Path, name: str, checksum: str) -> Any:
+    try:
+        with journal.open_current(folder, name) as file:
+            data = file.read()
+    except FileNotFoundError:
+        raise DamagedError(f"{folder / name} is missing. Copy the whole folder.") from None
+    if hashlib.sha256(data).hexdigest() != checksum:
+        raise DamagedError(
+            f"{folder / name} is damaged: its checksum does not match. Restore it from a copy."
+        )
+    return tensors.from_bytes(data, folder / name)
+
+
+def _listed(folder: Path) -> set[str]:
+    try:
+        return set(read_manifest(folder)["files"])
+    except (FileNotFoundError, CheckpointError):
+        return set()

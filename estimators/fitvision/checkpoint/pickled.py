@@ -1,0 +1,164 @@
+"""Taking the tensors out of a torch file of pickled objects, without running what it names.
+
+Every name in the pickle resolves to an inert stand-in, except the few that rebuild tensors.
+"""
+
+from __future__ import annotations
+
+import collections
+import pickle
+import types
+import warnings
+import zipfile
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fitvision.checkpoint.errors import CheckpointError, DamagedError
+
+MAX_DEPTH, MAX_MODULES = 100, 200_000
+_MAX_EXPANSION = 100  # torch stores entries uncompressed, and weights hardly compress
+
+
+class Inert:
+    """Accepts whatever a pickle does to an object, and keeps only its attributes."""
+
+    state: Any = None
+    dump_patches = False  # torch's reader of its pre-zip format asks each module class
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Inert:
+        return Inert()
+
+    def __setstate__(self, state: Any) -> None:
+        self.state = state
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        pass
+
+    def extend(self, items: Any) -> None:
+        pass
+
+    append = extend
+
+
+class _Rebuilder:
+    """A function that a pickle may call, but cannot change by setting its state."""
+
+    __slots__ = ("_function",)
+
+    def __init__(self, function: Any) -> None:
+        self._function = function
+
+    def __call__(self, *args: Any) -> Any:
+        return self._function(*args)
+
+    def __setstate__(self, state: Any) -> None:
+        raise pickle.UnpicklingError("a function has no state")
+
+
+def _tensor(storage: Any, offset: int, size: Any, stride: Any, *ignored: Any) -> Tensor:
+    flat = torch.empty(0, dtype=storage.dtype).set_(storage._untyped_storage)
+    return flat.as_strided(size, stride, offset)  # refuses to reach past the storage
+
+
+def _parameter(data: Tensor, *ignored: Any) -> Tensor:
+    return data
+
+
+class _Unpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        if module == "torch._utils" and name in ("_rebuild_tensor", "_rebuild_tensor_v2"):
+            return _Rebuilder(_tensor)
+        if module == "torch._utils" and name.startswith("_rebuild_parameter"):
+            return _Rebuilder(_parameter)
+        if (module, name) == ("collections", "OrderedDict"):
+            return collections.OrderedDict
+        if module in ("builtins", "__builtin__") and name == "set":
+            return set
+        return Inert
+
+
+_PICKLE_MODULE: Any = types.SimpleNamespace(
+    __name__="fitvision",
+    Unpickler=_Unpickler,
+    load=lambda file, **options: _Unpickler(file, **options).load(),
+)
+
+
+def read(path: Path) -> Any:
+    """Read a torch or safetensors file onto the CPU. Objects come back as :class:`Inert`."""
+    if not path.is_file():
+        raise FileNotFoundError(f"There is no weights file at {path}.")
+    try:
+        if path.suffix.lower() == ".safetensors":
+            from safetensors.torch import load_file
+
+            return load_file(path)
+        _check_container(path)
+        with open(path, "rb") as file, warnings.catch_warnings():
+            warnings.simplefilter("ignore", torch.serialization.SourceChangeWarning)
+            return torch.load(file, "cpu", pickle_module=_PICKLE_MODULE, weights_only=False)
+    except CheckpointError:
+        raise
+    except Exception as error:  # a damaged archive fails in many ways
+        raise DamagedError(
+            f"{path} is damaged, or is not a weights file ({error}). Fetch or save it again."
+        ) from error
+
+
+def _check_container(path: Path) -> None:
+    """Refuse the formats for which ``torch.load`` would go round our unpickler."""
+    with open(path, "rb") as file:
+        start = file.read(262)
+    if not start.startswith(b"PK\x03\x04"):
+        if not start.startswith(b"\x80") or start[257:262] == b"ustar":
+            raise ValueError("neither a zip archive nor a pickle")
+        return
+    with zipfile.ZipFile(path) as archive:
+        if any(name.lower().endswith("constants.pkl") for name in archive.namelist()):
+            raise CheckpointError(
+                f"{path} is a TorchScript program, which is code. Save its state_dict() instead."
+            )
+        if sum(e.file_size for e in archive.infolist()) > _MAX_EXPANSION * path.stat().st_size:
+            raise ValueError(f"it unpacks to over {_MAX_EXPANSION} times its size")
+
+
+def state_dict_of(value: Any, path: Path) -> dict[str, Tensor]:
+    """Give the tensors of a state dict or of a pickled module, by name."""
+    if isinstance(value, Mapping):
+        return {k: v for k, v in value.items() if isinstance(k, str) and isinstance(v, Tensor)}
+    found: dict[str, Tensor] = {}
+    pending = [("", value, 0)]
+    for prefix, module, depth in pending:
+        if depth > MAX_DEPTH or len(pending) > MAX_MODULES:
+            raise CheckpointError(
+                f"{path} nests modules over {MAX_DEPTH} deep, or has over {MAX_MODULES:,}."
+            )
+        for group in ("_parameters", "_buffers"):
+            found.update((prefix + k, v) for k, v in _members(module, group, Tensor))
+        pending += [(f"{prefix}{k}.", v, depth + 1) for k, v in _members(module, "_modules", Inert)]
+    return found
+
+
+def _members(module: Any, group: str, kind: type) -> Iterator[tuple[str, Any]]:
+    state = module.state if isinstance(module, Inert) else None
+    if isinstance(state, dict) and isinstance(state.get(group), dict):
+        transient = state.get("_non_persistent_buffers_set")
+        for name, member in state[group].items():
+            if isinstance(member, kind) and not (isinstance(transient, set) and name in transient):
+                yield str(name), member
+
+
+def weights_of(checkpoint: Any, path: Path, entries: tuple[str, ...]) -> dict[str, Tensor]:
+    """Give the weights under the first of ``entries`` that has any, else the file's own."""
+    candidates = [checkpoint.get(e) for e in entries] if isinstance(checkpoint, Mapping) else []
+    for candidate in (*candidates, checkpoint):
+        if state := state_dict_of(candidate, path):
+            return state
+    raise CheckpointError(f"{path} holds no weights, under {' or '.join(entries)} or on their own.")

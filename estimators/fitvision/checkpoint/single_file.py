@@ -1,0 +1,205 @@
+"""Checkpoints of one file each, for hand-written training scripts."""
+
+from __future__ import annotations
+
+import copy
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+
+from fitvision.checkpoint import folder, journal, pickled, rotation, tensors
+from fitvision.checkpoint.errors import CheckpointError
+from fitvision.checkpoint.fusion import fuse_model
+from fitvision.checkpoint.matching import copy_matching
+from fitvision.nets import Architecture, BuiltIn, build
+
+_Model = TypeVar("_Model", bound=nn.Module)
+_Path = str | os.PathLike[str]
+_BEST, _LAST = "best_ckpt.pt", "last_ckpt.pt"
+
+
+def save_checkpoint(
+    ckpt: Mapping[str, Any], is_best: bool, save_dir: _Path, model_name: str = ""
+) -> None:
+    """Write ``<model_name>.pt`` atomically, as state dicts and plain values.
+
+    Parameters
+    ----------
+    ckpt : dict
+        Usually ``model``, ``ema``, ``updates``, ``optimizer``, ``scheduler``, ``epoch`` and
+        ``results``. Modules, optimizers and schedulers are stored as their state dicts, at full
+        precision. Any other entry, such as the best score so far, is kept too.
+    is_best : bool
+        Whether to write ``best_ckpt.pt`` as well.
+    save_dir : path
+        The folder, created if need be.
+    model_name : str, default=""
+        The file's name without ``.pt``. ``strip_optimizer`` looks for "last_ckpt".
+
+    Examples
+    --------
+    >>> import tempfile, os
+    >>> from torch import nn
+    >>> from fitvision.checkpoint import save_checkpoint
+    >>> run = tempfile.mkdtemp()
+    >>> save_checkpoint({"model": nn.Linear(2, 2), "epoch": 3}, True, run, "last_ckpt")
+    >>> sorted(os.listdir(run))
+    ['best_ckpt.pt', 'last_ckpt.pt']
+    """
+    content = dict(ckpt)
+    for key, value in ckpt.items():
+        if isinstance(value, nn.DataParallel | nn.parallel.DistributedDataParallel):
+            value = value.module
+        if isinstance(value, BuiltIn) and key in ("model", "ema"):
+            content["architecture"] = value.architecture.to_dict()
+        if callable(getattr(value, "state_dict", None)):
+            content[key] = value.state_dict()
+    data = tensors.to_bytes(content, "ckpt")
+    for name in [f"{model_name}.pt", *([_BEST] if is_best else [])]:
+        journal.replace_file(Path(save_dir, name), lambda path: path.write_bytes(data))
+
+
+def _read(weights: Path) -> Any:
+    if not weights.is_dir():
+        return pickled.read(weights)
+    saved = rotation.read_saved(weights)
+    architecture = saved.description.get("architecture")
+    return {"model": saved.states[folder.NET], "architecture": architecture}
+
+
+def load_state_dict(weights: _Path, model: _Model, map_location: Any = None) -> _Model:
+    """Copy a file's tensors into ``model`` where they match in name and shape.
+
+    The file may be a checkpoint, whose ``model`` entry is used, a bare state dict, or pickled
+    modules. Nothing that it names is imported or run. A warning lists what was skipped, and it
+    is an error if nothing matches.
+
+    Parameters
+    ----------
+    weights : path
+        A ``.pt``, ``.pth`` or ``.safetensors`` file, or a folder that ``save`` wrote.
+    model : torch.nn.Module
+        The network to fill. It keeps its dtype and device.
+    map_location : str or torch.device, optional
+        Has no effect on the result: files are read on the CPU and copied to the model's device.
+
+    Returns
+    -------
+    torch.nn.Module
+        ``model`` itself.
+
+    Examples
+    --------
+    >>> import tempfile
+    >>> from torch import nn
+    >>> from fitvision.checkpoint import load_state_dict, save_checkpoint
+    >>> run, trained = tempfile.mkdtemp(), nn.Linear(2, 2)
+    >>> save_checkpoint({"model": trained}, False, run, "net")
+    >>> load_state_dict(f"{run}/net.pt", nn.Linear(2, 2)).weight.equal(trained.weight)
+    True
+    """
+    path = Path(weights)
+    state = pickled.weights_of(_read(path), path, ("model", "state_dict", "ema"))
+    copy_matching(state, model, path)
+    return model
+
+
+def load_checkpoint(
+    weights: _Path,
+    map_location: Any = None,
+    inplace: bool = True,
+    fuse: bool = True,
+    *,
+    model: nn.Module | None = None,
+) -> nn.Module:
+    """Give a checkpoint's network, ready for inference: in float32 and evaluation mode.
+
+    Parameters
+    ----------
+    weights : path
+        A checkpoint file, or a folder that ``save`` wrote. The ``ema`` entry is preferred.
+    map_location : str or torch.device, optional
+        The device to put the network on; by default the CPU.
+    inplace : bool, default=True
+        Unused; accepted for scripts that pass it.
+    fuse : bool, default=True
+        Whether to apply :func:`fuse_model`.
+    model : torch.nn.Module, optional
+        The architecture, needed unless it is one of fitvision's own. A copy is filled.
+
+    Returns
+    -------
+    torch.nn.Module
+
+    Examples
+    --------
+    >>> import tempfile
+    >>> from torch import nn
+    >>> from fitvision.checkpoint import load_checkpoint, save_checkpoint
+    >>> run = tempfile.mkdtemp()
+    >>> save_checkpoint({"model": nn.Linear(2, 3)}, True, run, "last_ckpt")
+    >>> load_checkpoint(f"{run}/best_ckpt.pt", model=nn.Linear(2, 3)).training
+    False
+    """
+    path = Path(weights)
+    checkpoint = _read(path)
+    state = pickled.weights_of(checkpoint, path, ("ema", "model", "state_dict"))
+    if model is not None:
+        net = copy.deepcopy(model)
+    elif isinstance(checkpoint, Mapping) and checkpoint.get("architecture"):
+        net = build(Architecture.from_dict(checkpoint["architecture"]))
+    else:
+        raise CheckpointError(
+            f"{path} holds the weights of your own class, and files hold no code. Pass an "
+            "instance: load_checkpoint(weights, model=YourNet())."
+        )
+    tensors.load_exactly(net.float().eval(), state, path)
+    if fuse:
+        fuse_model(net, net.example() if isinstance(net, BuiltIn) else None)
+    return net.to(map_location if isinstance(map_location, str | torch.device) else "cpu")
+
+
+def strip_optimizer(ckpt_dir: _Path, epoch: int) -> None:
+    """Shrink ``best_ckpt.pt`` and ``last_ckpt.pt`` for deployment, where they exist.
+
+    The EMA weights replace the model's and become float16; ``optimizer``, ``ema`` and
+    ``updates`` become ``None``. A stripped file cannot resume training, so the whole one is kept
+    beside it, as ``best_ckpt.full.pt`` or ``last_ckpt.full.pt``.
+
+    Parameters
+    ----------
+    ckpt_dir : path
+        The folder of the checkpoints.
+    epoch : int
+        Recorded in ``last_ckpt.pt``. The best file keeps its own epoch, if it has one.
+
+    Examples
+    --------
+    >>> import tempfile, torch
+    >>> from fitvision.checkpoint import save_checkpoint, strip_optimizer
+    >>> run = tempfile.mkdtemp()
+    >>> save_checkpoint({"model": torch.nn.Linear(2, 3)}, False, run, "last_ckpt")
+    >>> strip_optimizer(run, epoch=9)
+    >>> torch.load(f"{run}/last_ckpt.pt")["model"]["weight"].dtype
+    torch.float16
+    """
+    for name in (_BEST, _LAST):
+        if (path := Path(ckpt_dir, name)).is_file():
+            _strip(path, epoch)
+
+
+def _strip(path: Path, epoch: int) -> None:
+    whole = path.read_bytes()
+    checkpoint = tensors.from_bytes(whole, path)
+    state = tensors.halved(pickled.weights_of(checkpoint, path, ("ema", "model")))
+    if not checkpoint.get("stripped"):
+        journal.replace_file(path.with_suffix(".full.pt"), lambda copy: copy.write_bytes(whole))
+    if path.name == _LAST or checkpoint.get("epoch") is None:
+        checkpoint["epoch"] = epoch
+    checkpoint.update(model=state, optimizer=None, ema=None, updates=None, stripped=True)
+    data = tensors.to_bytes(checkpoint, path.name)
+    journal.replace_file(path, lambda stripped: stripped.write_bytes(data))

@@ -1,0 +1,82 @@
+"""Tensor files that ``torch.load(..., weights_only=True)`` reads."""
+
+from __future__ import annotations
+
+import io
+from collections.abc import Mapping
+from pathlib import PurePath
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from fitvision.checkpoint.errors import CheckpointError, DamagedError
+
+
+def plain(value: Any, where: str) -> Any:
+    """Reduce ``value`` to CPU tensors and Python's own types, or say which part is neither."""
+    if isinstance(value, nn.Module):
+        value = value.state_dict()
+    if isinstance(value, Tensor):
+        tensor = value.detach().cpu()
+        return tensor.contiguous() if tensor.layout == torch.strided else tensor
+    if isinstance(value, np.generic):
+        return value.item()
+    if isinstance(value, np.ndarray):
+        return torch.from_numpy(value.copy()) if value.dtype.kind in "biuf" else value.tolist()
+    if isinstance(value, Mapping):
+        return {plain(k, where): plain(v, f"{where}[{k!r}]") for k, v in value.items()}
+    if isinstance(value, list | tuple | set):
+        kind = next(kind for kind in (list, tuple, set) if isinstance(value, kind))
+        return kind(plain(item, f"{where}[{i}]") for i, item in enumerate(value))
+    if isinstance(value, PurePath):
+        return str(value)
+    if value is None or type(value) in (bool, int, float, str, bytes, torch.dtype, torch.device):
+        return value
+    raise TypeError(
+        f"{where} is a {type(value).__name__}, which cannot be saved without code. Store "
+        "tensors, numbers, strings, lists and dicts."
+    )
+
+
+def to_bytes(value: Any, where: str) -> bytes:
+    """Serialise ``value``; ``where`` names it in errors."""
+    buffer = io.BytesIO()
+    torch.save(plain(value, where), buffer)
+    return buffer.getvalue()
+
+
+def from_bytes(data: bytes, path: object) -> Any:
+    """Read tensors onto the CPU, running no code; ``path`` names the file in errors."""
+    try:
+        return torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
+    except Exception as error:  # a damaged archive fails in many ways
+        raise DamagedError(
+            f"{path} is damaged, or holds more than tensors. Restore it from a copy; for a file "
+            "of pickled modules, use fitvision.checkpoint.load_state_dict."
+        ) from error
+
+
+def halved(state: Mapping[str, Any]) -> dict[str, Any]:
+    """Store weights as float16, except a tensor that would overflow or underflow in it."""
+
+    def halve(tensor: Any) -> Any:
+        if not (isinstance(tensor, Tensor) and tensor.is_floating_point() and tensor.numel()):
+            return tensor
+        largest = float(tensor.detach().abs().max())
+        limits = torch.finfo(torch.float16)
+        return tensor.half() if largest == 0 or limits.tiny <= largest <= limits.max else tensor
+
+    return {name: halve(tensor) for name, tensor in state.items()}
+
+
+def load_exactly(model: nn.Module, state: Any, path: object) -> None:
+    """Load all of ``state`` into ``model``, or say how they differ."""
+    try:
+        model.load_state_dict(state)
+    except (RuntimeError, TypeError) as error:
+        raise CheckpointError(
+            f"The weights in {path} do not fit this {type(model).__name__}. Pass the "
+            f"architecture that was saved. {error}"
+        ) from None

@@ -1,0 +1,170 @@
+"""Decoding pictures in parallel, and choosing the store for a set of samples."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fitvision._utils.messages import warn
+from fitvision._utils.seeds import generators_restored
+from fitvision.datasets import stores
+from fitvision.datasets.arrays import chunks_of
+from fitvision.datasets.pictures import Pictures, UnreadableImageError, unreadable
+from fitvision.datasets.samples import Samples
+from fitvision.datasets.spec import InputSpec
+
+_AT_ONCE = 256  # pictures decoded ahead of their use
+
+
+def conform(samples: Samples, spec: InputSpec, name: str) -> Samples:
+    """Check that ``samples`` can be given to the model. Images to resize become pictures."""
+    if isinstance(samples, Pictures) or samples.ndim == 4:
+        if not spec.is_image:
+            raise ValueError(
+                f"{name} holds images, but the model was fitted on rows of {spec.shape[0]} "
+                f"features. Give {name} as rows, or fit on images."
+            )
+        if isinstance(samples, Pictures) or samples.shape[1:] == spec.shape:
+            return samples
+        channels = samples.shape[1]
+        if channels != spec.shape[0] and (channels > 4 or spec.shape[0] not in (1, 3)):
+            raise ValueError(
+                f"{name} has images of (channels, height, width) {samples.shape[1:]}, but the "
+                f"model takes {spec.shape}. If the axes were misread, set layout."
+            )
+        return Pictures(samples, "NCHW")
+    if spec.is_image:
+        raise ValueError(
+            f"{name} has shape {samples.shape}, which is rows of features, but the model takes "
+            f"images of (channels, height, width) {spec.shape}. For one image, pass [image]."
+        )
+    return samples
+
+
+def decoded(pictures: Pictures, spec: InputSpec) -> Iterator[np.ndarray | UnreadableImageError]:
+    """Read each picture in order, giving the error in place of one that cannot be read."""
+
+    def attempt(index: int) -> np.ndarray | UnreadableImageError:
+        try:
+            return pictures.read(index, spec, seed=0)
+        except UnreadableImageError as error:
+            return UnreadableImageError(str(error))  # without the traceback and its pixels
+
+    n = len(pictures)
+    if pictures.runs_user_code or n == 1:
+        with generators_restored():
+            yield from map(attempt, range(n))
+        return
+    # Pillow releases the interpreter lock. Decoding in rounds, not behind the network, keeps the
+    # threads from fighting torch's for the cores.
+    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+        for start in range(0, n, _AT_ONCE):
+            yield from list(pool.map(attempt, range(start, min(start + _AT_ONCE, n))))
+
+
+def in_order(
+    samples: Samples, spec: InputSpec, to: stores.Placement, batch_size: int
+) -> Iterator[Tensor]:
+    """Yield every sample once, in batches, for prediction. An unreadable picture is an error."""
+    if isinstance(samples, np.ndarray):
+        store = stores.Resident(samples, spec.divisor_for(samples), to, upload=False)
+        rows = np.arange(len(samples))
+        yield from store.read([rows[i : i + batch_size] for i in rows[::batch_size]], 0)
+        return
+    waiting, problems = [], []
+    for index, result in enumerate(decoded(samples, spec)):
+        if isinstance(result, UnreadableImageError):
+            problems.append(str(result))
+        elif not problems:
+            waiting.append(result)
+            if len(waiting) == batch_size or index == len(samples) - 1:
+                eight_bit = all(pixels.dtype == np.uint8 for pixels in waiting)
+                stack = waiting if eight_bit else [stores.stored(p, np.float32) for p in waiting]
+                images = to.send(np.stack(stack)).permute(0, 3, 1, 2)
+                yield to.scaled(images, 255 if eight_bit else 1)
+                waiting = []
+    if problems:
+        raise UnreadableImageError(
+            unreadable(problems, len(samples)) + "Every row needs a result, so mend or remove them."
+        )
+
+
+@dataclass
+class Loaded:
+    """A store, the indices of the samples in it that can be read, and a hash of those."""
+
+    store: stores.Store
+    readable: np.ndarray
+    digest: str
+    resident_bytes: int = 0
+
+
+@dataclass
+class Loader:
+    """Puts samples in a store for training. Every picture is read once before that starts."""
+
+    spec: InputSpec
+    to: stores.Placement
+    seed: int
+    memory_limit: float
+    workers: int
+    skip_unreadable: bool
+    wants_digest: bool
+    watch: Callable[[Iterable[Any], int], Iterable[Any]]
+    opened: list[stores.Store] = field(default_factory=list)
+
+    def load(self, samples: Samples, name: str = "X") -> Loaded:
+        """Check ``samples`` and give their store."""
+        samples = conform(samples, self.spec, name)
+        loaded = self._pictures(samples) if isinstance(samples, Pictures) else self._array(samples)
+        self.memory_limit -= loaded.resident_bytes
+        self.opened.append(loaded.store)
+        return loaded
+
+    def close(self) -> None:
+        """Close every store that was opened."""
+        while self.opened:
+            self.opened.pop().close()
+
+    def _array(self, array: np.ndarray) -> Loaded:
+        digest = hashlib.sha256()
+        for chunk in chunks_of(array) if self.wants_digest else ():
+            digest.update(array[chunk].tobytes())
+        store = stores.Resident(array, self.spec.divisor_for(array), self.to, upload=True)
+        return Loaded(store, np.arange(len(array)), digest.hexdigest())
+
+    def _pictures(self, pictures: Pictures) -> Loaded:
+        dtype, n = stores.storage_dtype(self.spec), len(pictures)
+        shape = (n, *self.spec.size, self.spec.shape[0])
+        n_bytes = int(np.prod(shape)) * np.dtype(dtype).itemsize
+        streams = pictures.runs_user_code or n_bytes > self.memory_limit
+        kept = None if streams else np.zeros(shape, dtype)
+        digest, readable, problems = hashlib.sha256(), [], []
+        for index, result in enumerate(self.watch(decoded(pictures, self.spec), n)):
+            if isinstance(result, UnreadableImageError):
+                problems.append(str(result))
+                continue
+            readable.append(index)
+            if self.wants_digest:
+                digest.update(result.tobytes())
+            if kept is not None:
+                kept[index] = stores.stored(result, dtype)
+        if problems and not (self.skip_unreadable and readable):
+            mend = "Mend or remove them, or set on_error='skip' to train without them."
+            raise UnreadableImageError(unreadable(problems, n) + mend)
+        if problems:
+            warn(unreadable(problems, n) + "They are left out.")
+        store: stores.Store
+        if kept is None:
+            store = stores.Streamed(pictures, self.spec, self.to, self.seed, self.workers)
+        else:
+            divisor = 255 if dtype is np.uint8 else 1
+            store = stores.Resident(kept.transpose(0, 3, 1, 2), divisor, self.to, upload=True)
+        return Loaded(store, np.array(readable), digest.hexdigest(), 0 if streams else n_bytes)

@@ -1,0 +1,183 @@
+"""A sequence of pictures in any mix of forms, read one at a time."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from PIL import Image
+from torch import Tensor
+
+from fitvision._utils.messages import first_few
+from fitvision._utils.seeds import derive, generators_restored, seeded
+from fitvision.datasets import decoding
+from fitvision.datasets.arrays import as_nchw, from_tensor, real
+from fitvision.datasets.spec import InputSpec, family_of
+from fitvision.datasets.torch_datasets import DatasetInputs
+
+_SURVEYED = 64
+_loading = threading.Lock()
+
+
+class UnreadableImageError(ValueError, OSError):
+    """Pictures are missing or cannot be decoded.
+
+    Examples
+    --------
+    >>> from fitvision import Classifier
+    >>> from fitvision.datasets import UnreadableImageError
+    >>> try:
+    ...     Classifier().fit(["gone.jpg", "lost.jpg"], [0, 1])
+    ... except UnreadableImageError as error:
+    ...     print(str(error).splitlines()[1].strip())
+    gone.jpg (sample 0): no such file
+    """
+
+
+def unreadable(problems: list[str], total: int) -> str:
+    """List the first few pictures that cannot be read, and count them."""
+    lines = first_few(problems, "\n  ")
+    return f"{len(problems)} of {total} pictures cannot be read:\n  {lines}\n"
+
+
+@dataclass(frozen=True)
+class Survey:
+    """A first look at X: the typical shape of a sample, and the kind and range of its values."""
+
+    shape: tuple[int, ...]
+    family: str
+    lowest: float
+    highest: float
+
+
+@dataclass(frozen=True)
+class Pictures:
+    """Paths, PIL images, arrays or a Dataset's inputs, with a user's per-sample transform."""
+
+    items: Any
+    layout: str = "auto"
+    transform: Callable[[Any], Any] | None = None
+
+    def __len__(self) -> int:
+        return len(self.items)
+
+    def __getitem__(self, rows: np.ndarray) -> Pictures:
+        return replace(self, items=self.items[rows])
+
+    @property
+    def runs_user_code(self) -> bool:
+        """Whether reading a picture may draw random numbers, and differ each time."""
+        return self.transform is not None or isinstance(self.items, DatasetInputs)
+
+    def holds_rows(self) -> bool:
+        """Tell whether a Dataset's inputs are feature rows after all."""
+        with generators_restored(), suppress(OSError):  # reading it for real reports that
+            return getattr(self.items[0], "ndim", None) == 1
+        return False
+
+    def read(self, index: int, spec: InputSpec, seed: int) -> np.ndarray:
+        """Give (H, W, C) pixels that fit ``spec``: uint8, or float32 already divided."""
+        pixels = self._raw(index, spec.size, seed)
+        try:
+            if pixels.dtype != np.uint8:
+                pixels = pixels.astype(np.float32) / np.float32(spec.divisor_for(pixels))
+                if not np.isfinite(pixels).all():
+                    raise ValueError("it contains NaN or infinity")
+            pixels = decoding.convert_channels(pixels, spec.shape[0])
+        except ValueError as error:
+            raise self._problem(index, None, error) from None
+        return decoding.resize(pixels, spec.size)
+
+    def _raw(self, index: int, size: tuple[int, int] | None, seed: int) -> np.ndarray:
+        if not self.runs_user_code:
+            return self._decode(index, self.items[index], size, self.layout)
+        with seeded(derive(seed, index)):
+            try:
+                item = self.items[index]
+            except OSError as error:
+                raise self._problem(index, None, error) from error
+            if self.transform is None:
+                return self._decode(index, item, size, self.layout)
+            picture = decoding.to_image(self._decode(index, item, None, self.layout))
+            changed = self.transform(picture.copy() if isinstance(picture, np.ndarray) else picture)
+        if not isinstance(changed, Image.Image | np.ndarray | Tensor):
+            raise TypeError(
+                f"transform gave a {type(changed).__name__} for sample {index}. It must give a "
+                "PIL image, an array or a tensor."
+            )
+        return self._decode(index, changed, None, "auto")
+
+    def _decode(
+        self, index: int, item: Any, size: tuple[int, int] | None, layout: str
+    ) -> np.ndarray:
+        try:
+            if decoding.is_path(item):
+                return decoding.read_file(item, size)
+            if isinstance(item, Image.Image):
+                with _loading:  # one lazy image may stand in X twice
+                    item.load()
+                return decoding.to_array(item)
+            array = np.asarray(from_tensor(item))
+            if array.ndim not in (2, 3) or not array.size:
+                what = f"shape {array.shape}" if array.ndim else repr(item)
+                raise ValueError(f"{what} is no path, PIL image or array of 2 or 3 axes")
+            return as_nchw(real(array, "it")[None], layout)[0].transpose(1, 2, 0)
+        except MemoryError:
+            raise
+        except Exception as error:  # each of Pillow's decoders fails in its own way
+            raise self._problem(index, item, error) from error
+
+    @staticmethod
+    def _problem(index: int, item: Any, error: Exception) -> UnreadableImageError:
+        where = f"{item} (sample {index})" if decoding.is_path(item) else f"sample {index}"
+        return UnreadableImageError(f"{where}: {error}")
+
+    def survey(self) -> Survey:
+        """Look at evenly spaced pictures, from their headers where those tell enough."""
+        spaced = np.unique(np.linspace(0, len(self) - 1, _SURVEYED).astype(int)).tolist()
+        with generators_restored():
+            looks, problems = self._look_at(spaced)
+            if not looks:
+                looks, problems = self._look_at(list(range(len(self))))
+        if not looks:
+            raise UnreadableImageError(
+                unreadable(problems, len(self)) + "Check the paths, and the working directory."
+            )
+        counts = {look.shape[0] for look in looks}
+        channels = 3 if len(counts) > 1 and max(counts) <= 4 else max(counts)
+        height, width = (sorted(k.shape[axis] for k in looks)[len(looks) // 2] for axis in (1, 2))
+        deep = [look for look in looks if look.family != "uint8"] or looks
+        lowest, highest = min(k.lowest for k in deep), max(k.highest for k in deep)
+        return Survey((channels, height, width), deep[0].family, lowest, highest)
+
+    def _look_at(self, indices: list[int]) -> tuple[list[Survey], list[str]]:
+        looks, problems = [], []
+        for index in indices:
+            try:
+                looks.append(self._header(index) or self._whole(index))
+            except UnreadableImageError as error:
+                problems.append(str(error))
+        return looks, problems
+
+    def _header(self, index: int) -> Survey | None:
+        if self.runs_user_code or not decoding.is_path(path := self.items[index]):
+            return None
+        try:
+            with decoding.opened(path) as image:
+                if image.mode not in ("L", "RGB"):
+                    return None
+                width, height = image.size[::-1] if decoding.is_sideways(image) else image.size
+                return Survey((len(image.mode), height, width), "uint8", 0, 255)
+        except Exception as error:
+            raise self._problem(index, path, error) from error
+
+    def _whole(self, index: int) -> Survey:
+        pixels = self._raw(index, None, 0)
+        height, width, channels = pixels.shape
+        finite = np.nan_to_num(pixels, posinf=0, neginf=0)
+        span = float(finite.min()), float(finite.max())
+        return Survey((channels, height, width), family_of(pixels.dtype), *span)

@@ -1,0 +1,141 @@
+"""Any X that a user gives, as either one array or a sequence of pictures."""
+
+from __future__ import annotations
+
+from collections.abc import Sized
+from typing import Any
+
+import numpy as np
+from PIL import Image
+from scipy import sparse
+from sklearn.utils import check_array
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset
+
+from fitvision.datasets.arrays import as_nchw, check_finite, from_tensor, real
+from fitvision.datasets.decoding import SUFFIXES, is_path
+from fitvision.datasets.pictures import Pictures, Survey
+from fitvision.datasets.spec import family_of
+from fitvision.datasets.torch_datasets import DatasetInputs, inputs_of, labels_of
+
+Samples = np.ndarray | Pictures  # an array is (N, features) or (N, C, H, W)
+
+
+def _are_pairs(X: Any) -> bool:
+    """Recognise ``(image, label, ...)`` items, which a splitter makes of a Dataset."""
+    first = X[0] if isinstance(X, list) and X else None
+    if not (isinstance(first, tuple) and len(first) > 1):
+        return False
+    image, label = first[:2]
+    if isinstance(image, np.ndarray | Tensor):
+        return image.ndim > np.ndim(from_tensor(label))
+    return isinstance(image, Image.Image) or _looks_like_file(image)
+
+
+def _looks_like_file(item: Any) -> bool:
+    return is_path(item) and str(item).lower().endswith(SUFFIXES)
+
+
+def labels_within(X: Any) -> np.ndarray | None:
+    """Give the labels that X itself carries, if it is a Dataset or a list of its items."""
+    return labels_of(X) if isinstance(X, Dataset) or _are_pairs(X) else None
+
+
+def as_samples(X: Any, layout: str, name: str = "X", channels: int | None = None) -> Samples:
+    """Check X and sort it into one of the two forms, reading no picture."""
+    if is_path(X) or isinstance(X, Image.Image):
+        raise TypeError(
+            f"{name} must hold many pictures. For one, pass [picture]; for a folder of classes, "
+            "use fitvision.datasets.load_image_folder."
+        )
+    if isinstance(X, Dataset | DataLoader):
+        X = inputs_of(X)
+    elif _are_pairs(X):
+        X = [item[0] for item in X]
+    elif not (isinstance(X, Sized) or hasattr(X, "__array__")) and hasattr(X, "__iter__"):
+        X = list(X)  # a generator, such as Path.glob()
+    X = from_tensor(X)
+    if isinstance(X, DatasetInputs) and len(X):
+        lazy = Pictures(X, layout)
+        if not lazy.holds_rows():
+            return lazy
+        X = [X[index] for index in range(len(X))]
+    if not sparse.issparse(X):
+        X = _stacked(X, name)
+        if isinstance(X, np.ndarray) and X.ndim == 1 and len(X) and _holds_pictures(X):
+            return Pictures(X, layout)
+    return _as_array(X, layout, name, channels)
+
+
+def _stacked(X: Any, name: str) -> Any:
+    """Stack a sequence whose items agree in shape and dtype; else give it as a 1-D array."""
+    if hasattr(X, "columns"):
+        column = np.asarray(X)[:, 0] if X.shape[1] == 1 and len(X) else None
+        return column if column is not None and _holds_pictures(column) else X
+    if not isinstance(X, list | tuple):
+        X = np.asarray(X) if hasattr(X, "__array__") else X
+        if not (isinstance(X, np.ndarray) and X.dtype.kind in "OU"):
+            return X
+        if X.ndim == 2 and X.shape[1] == 1 and len(X) and _looks_like_file(X[0, 0]):
+            return X[:, 0]
+        if X.ndim != 1:
+            return X
+    items = np.empty(len(X), dtype=object)
+    for index, item in enumerate(X):
+        items[index] = np.asarray(item) if isinstance(item, list | tuple) else from_tensor(item)
+    if any(is_path(item) or isinstance(item, Image.Image) for item in items):
+        return items
+    shapes = [np.shape(item) for item in items]
+    if not shapes or len(shapes[0]) < 2:
+        if odd := [index for index, shape in enumerate(shapes) if shape != shapes[0]]:
+            raise ValueError(
+                f"Row {odd[0]} of {name} has shape {shapes[odd[0]]}, and row 0 has {shapes[0]}. "
+                "Every row needs the same features."
+            )
+    elif len(set(shapes)) > 1 or len({getattr(item, "dtype", None) for item in items}) > 1:
+        return items
+    return np.array(items.tolist())
+
+
+def _holds_pictures(column: np.ndarray) -> bool:
+    return column.dtype.kind in "OU" and any(
+        is_path(item) or isinstance(item, Image.Image) or np.ndim(item) > 1 for item in column
+    )
+
+
+def _as_array(X: Any, layout: str, name: str, channels: int | None) -> np.ndarray:
+    if not (isinstance(X, np.ndarray) and X.ndim > 2):
+        rows = check_array(X, ensure_all_finite=False, input_name=name)
+        array = real(rows, name)
+    elif X.ndim > 4 or not X.size:
+        raise ValueError(
+            f"{name} has shape {X.shape}. Give at least one sample, as rows (N, features) or as "
+            "images (N, H, W), (N, H, W, C) or (N, C, H, W)."
+        )
+    else:
+        array = as_nchw(real(X, name), layout, channels)
+    check_finite(array, name)
+    return array
+
+
+def survey(samples: Samples) -> Survey:
+    """Find the shape, kind and range of the samples."""
+    if isinstance(samples, Pictures):
+        return samples.survey()
+    family = family_of(samples.dtype)
+    span = (0, 255) if family == "uint8" else (samples.min(), samples.max())
+    return Survey(samples.shape[1:], family, float(span[0]), float(span[1]))
+
+
+def with_transform(samples: Samples, transform: Any) -> Samples:
+    """Attach a per-sample transform, or take it off with ``None``."""
+    if isinstance(samples, Pictures):
+        return Pictures(samples.items, samples.layout, transform)
+    if transform is None:
+        return samples
+    if samples.ndim == 2:
+        raise ValueError(
+            "transform works on images, and X has feature rows. Reshape X to images, or put a "
+            "scikit-learn transformer before this estimator in a Pipeline."
+        )
+    return Pictures(samples, "NCHW", transform)

@@ -1,0 +1,81 @@
+"""What a network takes as input, and how the user's values are brought to that scale."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from fitvision._utils.messages import warn
+
+
+def family_of(dtype: np.dtype) -> str:
+    """Group the dtypes that hold the same kind of pixel."""
+    return "uint8" if dtype == np.uint8 else "float" if dtype.kind in "fb" else "integer"
+
+
+def _full_scale(family: str, highest: float) -> float:
+    """Guess the value of white. Floats may overshoot it, after noise or sharpening."""
+    slack = 4 if family == "float" else 1
+    return next((white for white in (1.0, 255.0, 65535.0) if highest <= slack * white), 1.0)
+
+
+@dataclass(frozen=True)
+class InputSpec:
+    """The shape of one sample, (features,) or (C, H, W), and the scale of the training data.
+
+    ``divisor`` is what the training values, of this dtype ``family``, were divided by.
+    ``literal`` marks a user's own module, whose float input is never rescaled.
+    ``in_unit_range`` tells whether the divided training values lay within 0…1.
+    """
+
+    shape: tuple[int, ...]
+    family: str
+    divisor: float
+    literal: bool
+    in_unit_range: bool
+
+    @classmethod
+    def learn(
+        cls, shape: tuple[int, ...], family: str, lowest: float, highest: float, *, literal: bool
+    ) -> InputSpec:
+        """Choose the divisor for training values that span ``lowest`` to ``highest``."""
+        if len(shape) == 1:
+            divisor = 255.0 if literal and family == "uint8" else 1.0
+        elif family == "uint8":
+            divisor = 255.0
+        elif lowest < -0.1 * highest or (literal and family == "float"):
+            divisor = 1.0
+        else:
+            divisor = _full_scale(family, highest)
+        in_range = lowest / divisor >= -0.1 and highest / divisor <= 1.5
+        return cls(shape, family, divisor, literal, in_range)
+
+    @property
+    def is_image(self) -> bool:
+        return len(self.shape) == 3
+
+    @property
+    def size(self) -> tuple[int, int]:
+        """(height, width)."""
+        return self.shape[1], self.shape[2]
+
+    def divisor_for(self, values: np.ndarray) -> float:
+        """Choose the divisor that puts ``values`` on the scale of the training data."""
+        family = family_of(values.dtype)
+        if family == self.family or not (self.is_image or self.literal):
+            return self.divisor
+        if family == "integer" and not self.is_image:
+            return self.divisor
+        highest = float(values.max())
+        if family == "uint8":
+            divisor = 255.0
+        else:
+            divisor = 1.0 if self.literal and family == "float" else _full_scale(family, highest)
+        if highest > 0 and (highest / divisor <= 4) != self.in_unit_range:
+            warn(
+                f"X is {values.dtype} and fit got {self.family} values, so the network sees the "
+                "two on different scales: uint8 is divided by 255, and floats are not. Give X in "
+                "the form that fit got."
+            )
+        return divisor

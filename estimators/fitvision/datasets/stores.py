@@ -1,0 +1,177 @@
+"""Where inputs wait during a run: in memory, or in their files.
+
+A store reads batches by index, as float tensors on its device: (N, features) or (N, C, H, W).
+"""
+
+from __future__ import annotations
+
+import multiprocessing
+import signal
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader
+
+from fitvision._utils.seeds import derive
+from fitvision.datasets.pictures import Pictures
+from fitvision.datasets.spec import InputSpec
+from fitvision.datasets.xy import XYDataset, alignCollate
+
+_TORCH_DTYPES = {np.dtype(t) for t in ("u1", "i1", "i2", "i4", "i8", "f2", "f4", "f8", "?")}
+
+
+class Store(Protocol):
+    def read(self, chunks: Sequence[np.ndarray], epoch: int) -> Iterator[Tensor]:
+        """Yield the samples of each chunk of indices. ``epoch`` decides any randomness."""
+
+    def close(self) -> None:
+        """End any worker processes."""
+
+
+@dataclass(frozen=True)
+class Placement:
+    """The device and float dtype in which batches are wanted."""
+
+    device: torch.device
+    dtype: torch.dtype
+
+    def send(self, values: np.ndarray | Tensor) -> Tensor:
+        """Copy to the device in the values' own dtype, without waiting for a GPU."""
+        if isinstance(values, np.ndarray):
+            unknown = values.dtype not in _TORCH_DTYPES
+            values = torch.from_numpy(values.astype(np.float64) if unknown else values)
+        if values.dtype == torch.float64 and self.device.type == "mps":
+            values = values.float()
+        if self.device.type == "cuda" and not values.is_cuda:
+            return values.pin_memory().to(self.device, non_blocking=True)
+        return values.to(self.device)
+
+    def scaled(self, values: Tensor, divisor: float) -> Tensor:
+        """Convert a batch that nothing else refers to."""
+        values = values.to(self.dtype)
+        return values if divisor == 1 else values.div_(divisor)
+
+    def has_room_for(self, n_bytes: int) -> bool:
+        """Tell whether a data set may stay on a GPU, leaving most of it to the network."""
+        return self.device.type == "cuda" and n_bytes < torch.cuda.mem_get_info(self.device)[0] / 3
+
+
+class Resident:
+    """An array in its own dtype, converted a batch at a time. On the CPU it is never copied."""
+
+    def __init__(self, array: np.ndarray, divisor: float, to: Placement, upload: bool) -> None:
+        self.array, self.divisor, self.to = array, divisor, to
+        self.on_device: Tensor | None = None
+        if upload and to.has_room_for(array.nbytes):
+            self.on_device = to.send(np.require(array, requirements="CW"))
+
+    def read(self, chunks: Sequence[np.ndarray], epoch: int) -> Iterator[Tensor]:
+        for rows in chunks:
+            if self.on_device is None:
+                values = self.to.send(self.array[rows])
+            else:
+                values = self.on_device[self.to.send(rows)]
+            yield self.to.scaled(values, self.divisor)
+
+    def close(self) -> None:
+        self.on_device = None
+
+
+def storage_dtype(spec: InputSpec) -> type[np.generic]:
+    """8-bit pictures are kept so; deeper ones as float32, already divided."""
+    return np.uint8 if spec.family == "uint8" else np.float32
+
+
+def stored(pixels: np.ndarray, dtype: Any) -> np.ndarray:
+    """Bring a picture to the dtype in which its set is kept."""
+    if pixels.dtype == dtype:
+        return pixels
+    if pixels.dtype == np.uint8:
+        return pixels / np.float32(255)
+    return np.rint(pixels.clip(0, 1) * 255).astype(np.uint8)
+
+
+class _Visits:
+    """Each picture in each epoch, as one sequence, so that workers can outlive an epoch."""
+
+    def __init__(self, pictures: Pictures, spec: InputSpec, seed: int) -> None:
+        self.pictures, self.spec, self.seed = pictures, spec, seed
+
+    def __len__(self) -> int:
+        return sys.maxsize
+
+    def __getitem__(self, visit: int) -> np.ndarray:
+        epoch, index = divmod(visit, len(self.pictures))
+        pixels = self.pictures.read(index, self.spec, derive(self.seed, "read", epoch))
+        return stored(pixels, storage_dtype(self.spec))
+
+
+def _leave_signals_to_parent(worker: int) -> None:
+    """Stay alive on Ctrl-C and SIGTERM, so that the parent can finish its step and save."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+
+
+def automatic_workers() -> int:
+    """Use workers only where they start by forking, which needs no main guard or pickling."""
+    if sys.platform != "linux" or multiprocessing.parent_process() is not None:
+        return 0
+    return min(8, torch.get_num_threads() // 2)
+
+
+class Streamed:
+    """Pictures read anew for each batch, through a DataLoader."""
+
+    def __init__(
+        self, pictures: Pictures, spec: InputSpec, to: Placement, seed: int, workers: int
+    ) -> None:
+        self.to, self.n = to, len(pictures)
+        self._plan: list[list[int]] = []
+        context = "fork" if sys.platform == "linux" else "spawn"
+        self._loader = DataLoader(
+            XYDataset(_Visits(pictures, spec, seed), range(sys.maxsize)),
+            batch_sampler=self._plan,
+            collate_fn=alignCollate(*spec.size, normalize=False, collate_targets=tuple),
+            num_workers=workers,
+            persistent_workers=workers > 0,
+            multiprocessing_context=context if workers else None,
+            worker_init_fn=_leave_signals_to_parent,
+            generator=torch.Generator(),  # or it would draw from the global one
+            pin_memory=to.device.type == "cuda",
+        )
+
+    def read(self, chunks: Sequence[np.ndarray], epoch: int) -> Iterator[Tensor]:
+        self._plan[:] = [(rows + epoch * self.n).tolist() for rows in chunks]
+        for images, _, _ in self._loader:
+            yield self.to.scaled(self.to.send(images), 255 if images.dtype == torch.uint8 else 1)
+
+    def close(self) -> None:
+        if (iterator := self._loader._iterator) is not None:
+            iterator._shutdown_workers()  # type: ignore[attr-defined]
+            self._loader._iterator = None
+
+
+class FixedViews:
+    """A frozen network's features of a few views of each sample, (views, rows, ...).
+
+    Each epoch a sample moves on to its next view.
+    """
+
+    def __init__(self, features: Tensor, rows: np.ndarray, to: Placement) -> None:
+        self.features, self.to = features, to
+        self.slots = np.zeros(rows.max() + 1, np.int64)
+        self.slots[rows] = np.arange(len(rows))
+
+    def read(self, chunks: Sequence[np.ndarray], epoch: int) -> Iterator[Tensor]:
+        for rows in chunks:
+            slots = torch.from_numpy(self.slots[rows])
+            views = (slots + epoch) % len(self.features)
+            yield self.to.scaled(self.to.send(self.features[views, slots]), 1)
+
+    def close(self) -> None:
+        pass

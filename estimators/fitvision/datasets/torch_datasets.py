@@ -1,0 +1,125 @@
+"""A torch Dataset as the ``(X, y)`` that scikit-learn expects."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, TensorDataset
+
+from fitvision._utils.seeds import generators_restored
+from fitvision.datasets.arrays import from_tensor
+
+
+class DatasetInputs:
+    """The inputs of a Dataset. Slicing gives another view, and reads no picture."""
+
+    ndim = 1
+
+    def __init__(self, dataset: Any, indices: np.ndarray | None = None) -> None:
+        self.dataset = dataset
+        self.indices = np.arange(len(dataset)) if indices is None else indices
+
+    @property
+    def shape(self) -> tuple[int]:
+        return (len(self.indices),)
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    def __getitem__(self, key: Any) -> Any:
+        chosen = self.indices[key]
+        if chosen.ndim:
+            return DatasetInputs(self.dataset, chosen)
+        item = self.dataset[int(chosen)]
+        return item[0] if isinstance(item, tuple | list) else item
+
+
+def inputs_of(dataset: Any) -> Any:
+    """Give the inputs in their quickest form: an array, paths, or a lazy view."""
+    if isinstance(dataset, DataLoader | IterableDataset):
+        raise TypeError(
+            f"X is a {type(dataset).__name__}, which cannot be indexed. Give a Dataset with "
+            "__getitem__ and __len__, such as loader.dataset."
+        )
+    if isinstance(dataset, Subset):
+        return inputs_of(dataset.dataset)[np.asarray(dataset.indices, np.intp)]
+    if type(dataset) is TensorDataset:
+        return from_tensor(dataset.tensors[0])
+    if _is_stock(dataset, "ImageFolder") and dataset.transform is None:
+        from torchvision.datasets.folder import default_loader
+
+        if dataset.loader is default_loader:
+            return np.array([path for path, _ in dataset.samples], dtype=object)
+    return DatasetInputs(dataset)
+
+
+def labels_of(dataset: Any) -> np.ndarray | None:
+    """Give the labels that the items carry, without reading pictures where that is possible."""
+    if isinstance(dataset, Subset):
+        labels = labels_of(dataset.dataset)
+        return None if labels is None else labels[np.asarray(dataset.indices, np.intp)]
+    if type(dataset) is TensorDataset:
+        return from_tensor(dataset.tensors[1]) if len(dataset.tensors) > 1 else None
+    with generators_restored():  # reading an item may run a random transform
+        listed = _listed_labels(dataset)
+        if listed is None:
+            first = dataset[0]
+            if not isinstance(first, tuple | list) or len(first) < 2:
+                return None
+            listed = [dataset[index][1] for index in range(len(dataset))]
+    return np.asarray([from_tensor(label) for label in listed])
+
+
+def _is_stock(dataset: Any, name: str) -> bool:
+    kind = type(dataset)
+    return kind.__name__ == name and kind.__module__.startswith(("torchvision.", "fitvision."))
+
+
+def _listed_labels(dataset: Any) -> list[Any] | None:
+    if _is_stock(dataset, "ImageFolder"):
+        labels = [label for _, label in dataset.samples]
+    else:
+        labels = getattr(dataset, "Y" if _is_stock(dataset, "XYDataset") else "targets", None)
+    if labels is None or len(labels) != len(dataset):
+        return None
+    convert = getattr(dataset, "target_transform", None)
+    listed = [convert(label) if convert else label for label in labels]
+    if _is_stock(dataset, "ImageFolder") or _is_stock(dataset, "XYDataset"):
+        return listed
+    # A user's class may give other labels than its `targets`: believe those only if ends agree.
+    ends = {index: dataset[index] for index in (0, len(listed) - 1)}
+    agree = all(
+        isinstance(item, tuple | list) and np.array_equal(item[1], listed[index])
+        for index, item in ends.items()
+    )
+    return listed if agree else None
+
+
+def from_dataset(dataset: Dataset[Any]) -> tuple[Any, np.ndarray | None]:
+    """Split a torch Dataset into an X that cross-validation can slice lazily, and its labels.
+
+    ``fit`` and ``predict`` take a Dataset directly. Searches and splitters need this function:
+    given the Dataset itself they would read every picture, and could not stratify.
+
+    Parameters
+    ----------
+    dataset : torch.utils.data.Dataset
+        Its items are ``(image, label, ...)``, or images alone.
+
+    Returns
+    -------
+    X : array-like
+        One entry an image.
+    y : ndarray or None
+        The labels. They come from ``dataset.targets`` if it exists, else from reading each item.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from fitvision.datasets import XYDataset, from_dataset
+    >>> X, y = from_dataset(XYDataset(np.zeros((3, 8, 8)), ["a", "b", "a"]))
+    >>> X[[0, 2]].shape, y.tolist()
+    ((2,), ['a', 'b', 'a'])
+    """
+    return inputs_of(dataset), labels_of(dataset)

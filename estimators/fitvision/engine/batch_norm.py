@@ -1,0 +1,80 @@
+"""BatchNorm's two troubles: a batch of one, and statistics that lag behind the weights."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+
+def batch_norms(model: nn.Module) -> list[_BatchNorm]:
+    """List the BatchNorm layers that are gathering running statistics."""
+    layers = (m for m in model.modules() if isinstance(m, _BatchNorm))
+    return [layer for layer in layers if layer.training and layer.track_running_stats]
+
+
+@contextmanager
+def lone_sample_allowed(model: nn.Module) -> Iterator[None]:
+    """Use the running statistics wherever a batch has one value a channel, and so no variance."""
+
+    def choose_mode(layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+        layer.training = inputs[0].numel() > inputs[0].shape[1]
+
+    with ExitStack() as undo:
+        for layer in batch_norms(model):
+            undo.callback(setattr, layer, "training", True)
+            undo.enter_context(layer.register_forward_pre_hook(choose_mode))
+        yield
+
+
+class _Moments:
+    """The mean and variance of all that a layer has seen, pooled by count in float64."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self.sum: Any = 0.0
+        self.squares: Any = 0.0
+
+    def __call__(self, layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+        values = inputs[0].to(torch.promote_types(inputs[0].dtype, torch.float32))
+        axes = [axis for axis in range(values.ndim) if axis != 1]
+        count = values.numel() // values.shape[1]
+        if count == 0:
+            return
+        variance, mean = (t.cpu().double() for t in torch.var_mean(values, axes, correction=0))
+        self.count += count
+        self.sum += count * mean
+        self.squares += count * (variance + mean**2)
+
+
+@torch.no_grad()
+def recompute_statistics(
+    model: nn.Module, forward: Callable[[Tensor], object], batches: Iterable[Tensor]
+) -> None:
+    """Set the training-mode BatchNorm layers' statistics to those of ``batches``, as a whole.
+
+    Averaging the batches' variances would leave out the variance between batches. Everything
+    else runs in evaluation mode, in which the model is left.
+    """
+    layers = {layer: _Moments() for layer in batch_norms(model)}
+    model.eval()
+    if not layers:
+        return
+    with ExitStack() as undo:
+        undo.callback(model.eval)
+        for layer, moments in layers.items():
+            layer.training = True
+            undo.enter_context(layer.register_forward_pre_hook(moments))
+        undo.enter_context(lone_sample_allowed(model))
+        for inputs in batches:
+            forward(inputs)
+    for layer, moments in layers.items():
+        if moments.count > 1:
+            assert layer.running_mean is not None and layer.running_var is not None
+            mean = moments.sum / moments.count
+            layer.running_mean.copy_(mean)
+            layer.running_var.copy_((moments.squares / moments.count - mean**2).clamp(min=0))

@@ -1,0 +1,201 @@
+"""The training loop of every task."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fitvision._utils.seeds import derive, seeded
+from fitvision.engine.batch_norm import lone_sample_allowed
+from fitvision.engine.callbacks import Callback
+from fitvision.engine.clock import Clock
+from fitvision.engine.meter import LossMeter, diverged
+from fitvision.engine.runtime import Runtime
+from fitvision.structures import Batch, BatchSource
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class Run:
+    """One run of training: its parts, its position, and the loop that advances it.
+
+    Parameters
+    ----------
+    losses
+        Runs the network on a batch and gives named scalars, whose sum is minimised.
+    epochs
+        The number of epochs to add to those already in ``history``.
+    seed
+        With the position, decides all that a step draws. ``None`` leaves the generators alone.
+    set_rate
+        Called before each step, to set the learning rates.
+    frozen
+        Modules that stay in evaluation mode.
+    """
+
+    model: nn.Module
+    optimizer: torch.optim.Optimizer
+    losses: Callable[[Batch], dict[str, Tensor]]
+    source: BatchSource
+    runtime: Runtime
+    epochs: int = 1
+    seed: int | None = None
+    set_rate: Callable[[Run], None] | None = None
+    grad_clip: float | None = None
+    accumulate: int = 1
+    frozen: Sequence[nn.Module] = ()
+    clock: Clock = field(default_factory=Clock)
+    callbacks: Sequence[Callback] = ()
+    history: list[dict[str, Any]] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self.first_epoch = self.epoch = len(self.history)
+        self.step = 0
+        self.batch = 0  # completed in this epoch
+        self.rate = 0.0  # of the latest step
+        self.stopped = False
+        self.between_steps = True
+        self.meter = LossMeter()
+        scaled = self.runtime.precision == "float16"
+        self.scaler = torch.amp.GradScaler(self.runtime.device.type) if scaled else None
+
+    @property
+    def total_steps(self) -> int:
+        """The number of optimizer steps that ``epochs`` makes."""
+        return self.epochs * -(-len(self.source) // self.accumulate)
+
+    @property
+    def progress(self) -> float:
+        """The share of the run that is done, by steps or by time, whichever is further on."""
+        return min(1.0, max(self.step / max(self.total_steps, 1), self.clock.share_used()))
+
+    @property
+    def finished(self) -> bool:
+        """Whether no step is left to take."""
+        return self.stopped or self.epoch >= self.first_epoch + self.epochs
+
+    def stop(self) -> None:
+        """End training after the current step."""
+        self.stopped = True
+
+    def train(self) -> None:
+        """Train until the epochs or the time are used up, or a callback stops the run."""
+        with ExitStack() as clean_up:
+            for callback in self.callbacks:
+                callback.on_fit_start(self)
+                clean_up.callback(callback.on_fit_end, self)
+            self.clock.start()
+            while not self.finished or self.batch:
+                self._train_epoch()
+
+    def _train_epoch(self) -> None:
+        self.enter_training_mode()
+        batches = self.source.batches(self.epoch, self.batch)
+        while not self.stopped and (group := list(itertools.islice(batches, self.accumulate))):
+            self.take_step(group)
+            self.stopped = self.clock.tick()
+            for callback in self.callbacks:
+                callback.on_step_end(self)
+        self.between_steps = False
+        self.check_finite()
+        if not self.meter.n_samples:
+            raise ValueError("The training data gave no batches.")
+        self.epoch, self.batch = self.epoch + 1, 0
+        self.history.append({"epoch": self.epoch, **self.meter.means(), "lr": self.rate})
+        self.last_meter, self.meter = self.meter, LossMeter()
+        for callback in self.callbacks:
+            callback.on_epoch_end(self)
+        self.between_steps = True
+
+    def enter_training_mode(self) -> None:
+        """Switch on dropout and batch statistics, except in the frozen modules."""
+        self.model.train()
+        for module in self.frozen:
+            module.eval()
+
+    def take_step(self, group: Sequence[Batch]) -> Tensor:
+        """Take one optimizer step on the gradient of ``group``, and give the last loss."""
+        self.between_steps = False
+        if self.set_rate is not None:
+            self.set_rate(self)
+        self.rate = float(self.optimizer.param_groups[0]["lr"])
+        with self.randomness("step", self.epoch, self.batch):
+            results = self._backward(group)
+            if isinstance(self.optimizer, torch.optim.LBFGS):
+                self.optimizer.step(lambda: sum(r["loss"] for r in self._backward(group)))
+            elif self.scaler is None:
+                self.optimizer.step()
+            else:
+                self.scaler.step(self.optimizer)
+                self.scaler.update()
+        self.step += 1
+        self.batch += len(group)
+        for batch, losses in zip(group, results, strict=True):
+            self.meter.add(losses, len(batch), self.step)
+        self.between_steps = True
+        return results[-1]["loss"]
+
+    def _backward(self, group: Sequence[Batch]) -> list[dict[str, Tensor]]:
+        parameters = [p for part in self.optimizer.param_groups for p in part["params"]]
+        for parameter in parameters:  # zero_grad() adds a profiler scope to each step
+            parameter.grad = None
+        n_samples = sum(map(len, group))
+        results = []
+        for batch in group:
+            with lone_sample_allowed(self.model) if len(batch) == 1 else nullcontext():
+                losses = self.losses(batch)
+            first, *others = losses.values()
+            total = sum(others, first)
+            share = total if len(group) == 1 else total * (len(batch) / n_samples)
+            (share if self.scaler is None else self.scaler.scale(share)).backward()
+            results.append({k: v.detach() for k, v in {**losses, "loss": total}.items()})
+        if self.grad_clip is not None:
+            if self.scaler is not None:
+                self.scaler.unscale_(self.optimizer)
+            nn.utils.clip_grad_norm_(parameters, self.grad_clip)
+        return results
+
+    @contextmanager
+    def randomness(self, *position: object) -> Iterator[None]:
+        """Seed the global generators from the run's seed and ``position``."""
+        if self.seed is None:
+            yield
+            return
+        with seeded(derive(self.seed, *position), self.runtime.device):
+            yield
+
+    def check_finite(self) -> None:
+        """Raise if a loss so far, or a weight now, is NaN or infinite."""
+        self.meter.read()
+        checks = [p.isfinite().all() for p in self.model.parameters() if p.requires_grad]
+        if checks and not torch.stack(checks).all():
+            raise diverged(f"The weights became NaN or infinite at step {self.step}")
+
+    def state_dict(self) -> dict[str, Any]:
+        """Give the position. Order, randomness and rates are all derived from it."""
+        return {
+            "first_epoch": self.first_epoch,
+            "epoch": self.epoch,
+            "step": self.step,
+            "batch": self.batch,
+            "rate": self.rate,
+            "stopped": self.stopped,
+            "meter": self.meter.state_dict(),
+            "clock": self.clock.state_dict(),
+            "scaler": None if self.scaler is None else self.scaler.state_dict(),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Go back to the position that ``state_dict`` gave."""
+        self.first_epoch, self.epoch = state["first_epoch"], state["epoch"]
+        self.step, self.batch, self.stopped = state["step"], state["batch"], state["stopped"]
+        self.rate = state["rate"]
+        self.meter.load_state_dict(state["meter"])
+        self.clock.load_state_dict(state["clock"])
+        if self.scaler is not None and state["scaler"]:
+            self.scaler.load_state_dict(state["scaler"])

@@ -1,0 +1,100 @@
+"""Where and in which number format a network runs."""
+
+from __future__ import annotations
+
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+PRECISIONS = ("auto", "float32", "float64", "bfloat16", "float16")
+
+
+def resolve_device(device: str | torch.device) -> torch.device:
+    """Turn the ``device`` parameter into a device that this machine has."""
+    if device == "auto":
+        found = "mps" if torch.backends.mps.is_available() else "cpu"
+        device = "cuda" if torch.cuda.is_available() else found
+    try:
+        chosen = torch.device(device)
+    except RuntimeError:
+        raise ValueError(
+            f"Unknown device {device!r}. Use 'auto', 'cpu', 'cuda', 'cuda:1' or 'mps'."
+        ) from None
+    if chosen.type == "cpu":
+        return torch.device("cpu")
+    if chosen.type == "mps" and torch.backends.mps.is_available():
+        return torch.device("mps", 0)
+    if chosen.type == "cuda" and (chosen.index or 0) < torch.cuda.device_count():
+        index = torch.cuda.current_device() if chosen.index is None else chosen.index
+        return torch.device("cuda", index)
+    raise ValueError(f"device={str(device)!r} is not available here. Use device='auto' or 'cpu'.")
+
+
+def has_bfloat16(device: torch.device) -> bool:
+    """Tell whether the hardware multiplies bfloat16 natively; emulating it is slower."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device)[0] >= 8
+    return device.type == "cpu" and bool(torch.cpu._is_avx512_bf16_supported())
+
+
+def resolve_precision(precision: str, device: torch.device, *, heavy: bool) -> str:
+    """Resolve "auto". Casting costs more than it saves unless the network is ``heavy``."""
+    if precision == "float64" and device.type == "mps":
+        raise ValueError("MPS has no float64. Use precision='float32' or device='cpu'.")
+    if precision != "auto":
+        return precision
+    return "bfloat16" if heavy and has_bfloat16(device) else "float32"
+
+
+@dataclass(frozen=True)
+class Runtime:
+    """A device, a number format and a memory layout."""
+
+    device: torch.device
+    precision: str = "float32"
+    channels_last: bool = False
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The dtype of weights and inputs. The 16-bit formats apply through autocast alone."""
+        return torch.float64 if self.precision == "float64" else torch.float32
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        """Enter mixed precision, where it applies."""
+        if self.precision in ("bfloat16", "float16"):
+            return torch.autocast(self.device.type, getattr(torch, self.precision))
+        return nullcontext()
+
+    def place(self, model: nn.Module) -> nn.Module:
+        """Move ``model`` here, in place."""
+        model.to(self.device, self.dtype)
+        for module in model.modules():
+            if isinstance(module, nn.Conv2d | nn.ConvTranspose2d):
+                module.weight.data = self.arrange(module.weight.data)
+        return model
+
+    def arrange(self, tensor: Tensor) -> Tensor:
+        """Give ``tensor`` this memory layout, with the same strides whatever it had before."""
+        if tensor.ndim != 4:
+            return tensor.contiguous()
+        # With one channel both layouts count as contiguous, yet the strides pick the kernel.
+        _, channels, height, width = tensor.shape
+        size = channels * height * width
+        if self.channels_last:
+            layout, strides = torch.channels_last, (size, 1, width * channels, channels)
+        else:
+            layout, strides = torch.contiguous_format, (size, height * width, width, 1)
+        if tensor.stride() == strides:
+            return tensor
+        return torch.empty_like(tensor, memory_format=layout).copy_(tensor)
+
+    def forward(self, model: Any, inputs: Tensor) -> Any:
+        """Run ``model``. Outputs come back in at least float32, ready for a loss."""
+        with self.autocast():
+            outputs = model(self.arrange(inputs))
+        if isinstance(outputs, Tensor) and outputs.dtype in (torch.bfloat16, torch.float16):
+            return outputs.float()
+        return outputs

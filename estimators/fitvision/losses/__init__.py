@@ -1,0 +1,1 @@
+"""Loss functions, and the weighting that they share."""

@@ -1,0 +1,144 @@
+"""timm's networks, and their published weights."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fitvision._utils.messages import unknown
+
+DINOV2 = "vit_small_patch14_dinov2.lvd142m"
+_DINOV2_REPOSITORY = "facebook/dinov2-small"  # its authors' own copy
+
+
+class WeightsUnavailableError(OSError):
+    """Published weights exist, but cannot be downloaded."""
+
+
+def configuration(name: str) -> Any:
+    """Give timm's description of a model's weights. Only registered names are accepted."""
+    import timm
+
+    if ":" in name or not timm.is_model(name):
+        raise ValueError(
+            unknown("model", name, ["auto", "mlp", "cnn", *timm.list_models()])
+            + " Use 'auto', 'mlp', 'cnn', a name from timm.list_models(), or your own module."
+        )
+    try:
+        return timm.get_pretrained_cfg(name) or timm.models.PretrainedCfg()
+    except RuntimeError:
+        tags = timm.list_pretrained(name.partition(".")[0] + ".*")
+        raise ValueError(unknown("model", name, tags)) from None
+
+
+def published_weights(name: str) -> dict[str, Tensor] | None:
+    """Fetch the weights from the cache or huggingface.co; ``None`` if it has none for ``name``."""
+    from huggingface_hub import hf_hub_download
+    from safetensors.torch import load_file
+
+    ours = name in (DINOV2, DINOV2.partition(".")[0])
+    repository = _DINOV2_REPOSITORY if ours else configuration(name).hf_hub_id
+    if not repository:
+        return None
+    try:
+        try:
+            file = hf_hub_download(repository, "model.safetensors", local_files_only=True)
+        except FileNotFoundError:
+            file = hf_hub_download(repository, "model.safetensors")
+    except Exception as error:  # the hub raises its HTTP client's errors as well as its own
+        raise WeightsUnavailableError(
+            f"The weights of {name} could not be downloaded from huggingface.co/{repository} "
+            f"({type(error).__name__})."
+        ) from error
+    return load_file(file)
+
+
+def _renamed_for_timm(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Turn DINOv2 weights from the names of the transformers library into timm's."""
+    renames = {
+        "embeddings.patch_embeddings.projection": "patch_embed.proj",
+        "embeddings.position_embeddings": "pos_embed",
+        "embeddings.": "",
+        "encoder.layer.": "blocks.",
+        "attention.output.dense": "attn.proj",
+        "attention.attention.query": "attn.qkv",
+        "layer_scale": "ls",
+        "lambda1": "gamma",
+        "layernorm": "norm",
+    }
+    result = {}
+    for key, tensor in weights.items():
+        if ".query." in key:
+            parts = ("query", "key", "value")
+            tensor = torch.cat([weights[key.replace("query", part)] for part in parts])
+        elif ".key." in key or ".value." in key or key.endswith("mask_token"):
+            continue
+        for old, new in renames.items():
+            key = key.replace(old, new)
+        result[key] = tensor
+    return result
+
+
+class _TokenAndMean(nn.Module):
+    """Joins a transformer's class token to the mean of its patch tokens."""
+
+    def __init__(self, network: Any) -> None:
+        super().__init__()
+        self.network = network
+
+    def forward(self, x: Tensor) -> Tensor:
+        tokens = self.network.forward_features(x)
+        return torch.cat([tokens[:, 0], tokens[:, self.network.num_prefix_tokens :].mean(1)], 1)
+
+
+def backbone(
+    name: str, shape: tuple[int, ...], weights: Mapping[str, Tensor] | None
+) -> tuple[nn.Module, int]:
+    """Give the network without its classifier, for (C, H, W) inputs, and its feature count."""
+    import timm
+
+    described = configuration(name)
+    options: dict[str, Any] = {"num_classes": 0, "in_chans": shape[0]}
+    if described.fixed_input_size and tuple(described.input_size[1:]) != shape[1:]:
+        options["img_size"] = shape[1:]
+    if weights is not None:
+        state = _renamed_for_timm(weights) if "embeddings.cls_token" in weights else dict(weights)
+        options.update(pretrained=True, pretrained_cfg_overlay={"state_dict": state})
+    network = timm.create_model(name, **options)
+    if "dinov2" in name:
+        return _TokenAndMean(network), 2 * network.num_features
+    return network, getattr(network, "head_hidden_size", None) or network.num_features
+
+
+def stage_starts(body: nn.Module) -> list[nn.Module]:
+    """Give the first module of each stage after the stem, by timm's own grouping."""
+    from timm.models import group_parameters
+
+    network: Any = body.network if isinstance(body, _TokenAndMean) else body
+    if not hasattr(network, "group_matcher"):
+        return list(network.children())[1:]
+    groups = group_parameters(network, network.group_matcher(coarse=True))
+    starts, earlier = [], set[str]()
+    for names in (groups[key] for key in sorted(groups)):
+        # The outermost module that holds this group's first parameter and none from before.
+        paths = [_owners(name) for name in names]
+        start = next((path for path in paths[0] if path not in earlier), None)
+        if earlier and start is not None:
+            starts.append(_callable(network.get_submodule(start)))
+        earlier.update(path for owners in paths for path in owners)
+    return starts
+
+
+def _owners(parameter: str) -> list[str]:
+    parts = parameter.split(".")
+    return [".".join(parts[:end]) for end in range(1, len(parts))]
+
+
+def _callable(module: nn.Module) -> nn.Module:
+    """Step into containers, which a forward may loop over without calling."""
+    while isinstance(module, nn.Sequential | nn.ModuleList):
+        module = module[0]
+    return module

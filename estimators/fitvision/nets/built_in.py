@@ -1,0 +1,98 @@
+"""A built-in network: input scaling, a body that gives features, and a linear head."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fitvision.nets import backbones, small
+from fitvision.nets.layers import Standardize
+
+OWN_NAMES = ("mlp", "cnn")
+MAX_INPUT_VALUES, MAX_OUTPUTS = 1 << 26, 1 << 21
+_MAX_MLP_INPUTS = 1 << 22
+
+
+@dataclass(frozen=True)
+class Architecture:
+    """All that is needed to build a network again. With no outputs, it has no head."""
+
+    name: str
+    input_shape: tuple[int, ...]
+    n_outputs: int
+
+    def __post_init__(self) -> None:
+        sizes = (*self.input_shape, self.n_outputs + 1)
+        most_inputs = _MAX_MLP_INPUTS if self.name == "mlp" else MAX_INPUT_VALUES
+        if (
+            not all(isinstance(size, int) and size > 0 for size in sizes)
+            or math.prod(self.input_shape) > most_inputs
+            or self.n_outputs > MAX_OUTPUTS
+        ):
+            raise ValueError(
+                f"{self.name} takes 1 to {most_inputs:,} values a sample and gives up to "
+                f"{MAX_OUTPUTS:,}; got {self.input_shape} and {self.n_outputs}."
+            )
+
+    def to_dict(self) -> dict[str, Any]:
+        return {**asdict(self), "input_shape": list(self.input_shape)}
+
+    @classmethod
+    def from_dict(cls, values: Mapping[str, Any]) -> Architecture:
+        return cls(str(values["name"]), tuple(values["input_shape"]), values["n_outputs"])
+
+
+class BuiltIn(nn.Module):
+    """Maps (N, features) or (N, C, H, W) floats, as a user's module would get them, to outputs."""
+
+    def __init__(self, architecture: Architecture, body: nn.Module, n_features: int) -> None:
+        super().__init__()
+        self.architecture, self.n_features = architecture, n_features
+        self.scale = Standardize(architecture.input_shape[0])
+        self.body = body
+        self.head = nn.Sequential()
+        if architecture.n_outputs:
+            linear = nn.Linear(n_features, architecture.n_outputs)
+            self.head.extend([Standardize(n_features), linear])
+
+    def embed(self, x: Tensor) -> Tensor:
+        """Give the features that the head reads."""
+        return self.body(self.scale(x))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.head(self.embed(x))
+
+    def example(self) -> Tensor:
+        """Give a blank batch of one input."""
+        return self.scale.mean.new_zeros(1, *self.architecture.input_shape)
+
+    def stage_starts(self) -> list[nn.Module]:
+        """Give the first module of each stage after the first. The head is the last stage."""
+        if self.architecture.name in OWN_NAMES:
+            return [*list(self.body.children())[1:], self.head]
+        return [*backbones.stage_starts(self.body), self.head]
+
+    def use_published_scale(self) -> None:
+        """Normalise inputs as the backbone's published weights expect."""
+        described = backbones.configuration(self.architecture.name)
+        for buffer, values in ((self.scale.mean, described.mean), (self.scale.std, described.std)):
+            given = torch.tensor(values)
+            buffer.copy_(given if len(given) == len(buffer) else given.mean())
+
+
+def build(architecture: Architecture, weights: Mapping[str, Tensor] | None = None) -> BuiltIn:
+    """Build a network, without the network connection. ``weights`` are for a timm backbone."""
+    name, shape = architecture.name, architecture.input_shape
+    body: nn.Module
+    if name == "mlp":
+        body, n_features = small.mlp(math.prod(shape))
+    elif name == "cnn":
+        body, n_features = small.cnn(*shape)
+    else:
+        body, n_features = backbones.backbone(name, shape, weights)
+    return BuiltIn(architecture, body, n_features)

@@ -1,0 +1,126 @@
+"""Class-activation heat maps, by Grad-CAM (Selvaraju et al., 2017)."""
+
+from __future__ import annotations
+
+import copy
+from contextlib import ExitStack
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from fitvision.plotting.grid import PictureGrid, as_batch, image_samples, viewable
+from fitvision.tasks.outputs import as_matrix
+
+_LEAST_CELLS = 16
+
+
+def _as_maps(values: Tensor, grid: tuple[int, ...] | None) -> Tensor:
+    """Give (N, C, H, W), laying a transformer's patch tokens out on their grid."""
+    if values.ndim == 4 or grid is None:
+        return values
+    return values[:, -grid[0] * grid[1] :].transpose(1, 2).unflatten(2, grid)
+
+
+def activation_maps(model: nn.Module, x: Tensor, columns: Tensor, logits_of: Any) -> Tensor:
+    """Give (N, H, W) in 0…1: where the last spatial layer speaks for each image's class."""
+    outputs: list[Tensor] = []
+    with ExitStack() as hooks, torch.enable_grad():
+        for module in model.modules():
+            if not any(module.children()):
+                hook = module.register_forward_hook(lambda _, __, output: outputs.append(output))
+                hooks.enter_context(hook)
+        logits = logits_of(as_matrix(model(x.requires_grad_())))
+        # Evidence for the class over the others; what all classes share says nothing.
+        contrast = logits - logits.mean(1, keepdim=True) if logits.shape[1] > 1 else logits
+        evidence = contrast.gather(1, columns[:, None]).sum()
+        tensors = [t for t in outputs if isinstance(t, Tensor) and t.requires_grad]
+        spatial = [t for t in tensors if t.ndim == 4 and t.shape[2:] != x.shape[2:]]
+        grid = tuple(spatial[0].shape[2:]) if spatial else None
+        for candidate in reversed(tensors):
+            tokens = candidate.ndim == 3 and grid and candidate.shape[1] >= grid[0] * grid[1]
+            if tokens or (candidate.ndim == 4 and candidate[0, 0].numel() >= _LEAST_CELLS):
+                (gradient,) = torch.autograd.grad(
+                    evidence, candidate, retain_graph=True, allow_unused=True
+                )
+                if gradient is not None and _as_maps(gradient, grid).any():
+                    break
+        else:
+            raise ValueError("A heat map needs a layer with a grid of features, and none has one.")
+    # Gradients are applied cell by cell, which also holds for a head that does not pool.
+    heat = (_as_maps(gradient, grid) * _as_maps(candidate.detach(), grid)).sum(1, keepdim=True)
+    heat = F.interpolate(heat.relu(), x.shape[2:], mode="bilinear")[:, 0]
+    return heat / heat.amax((1, 2), keepdim=True).clamp(min=1e-30)
+
+
+class ActivationMapDisplay(PictureGrid):
+    """Pictures under a heat map of the places that speak for a class.
+
+    Attributes
+    ----------
+    maps_ : ndarray of shape (n, height, width)
+        The heat, from 0 to 1, at the network's input size.
+    figure_, axes_ : matplotlib Figure, and a 2-D array of Axes
+        What was drawn.
+
+    Examples
+    --------
+    >>> from sklearn.datasets import load_digits
+    >>> from fitvision import Classifier
+    >>> from fitvision.plotting import ActivationMapDisplay
+    >>> X, y = load_digits().images[:50], load_digits().target[:50]
+    >>> clf = Classifier(epochs=1, verbose=0).fit(X, y)
+    >>> ActivationMapDisplay.from_estimator(clf, X[:3]).maps_.shape
+    (3, 8, 8)
+    """
+
+    maps_: np.ndarray
+
+    @classmethod
+    def from_estimator(
+        cls,
+        estimator: Any,
+        X: Any,
+        *,
+        label: Any = None,
+        n_images: int = 8,
+        n_cols: int = 4,
+        ax: Any = None,
+    ) -> Self:
+        """Draw the heat maps of the first images of X.
+
+        Parameters
+        ----------
+        estimator : fitted Classifier
+        X : array-like
+            Images.
+        label : optional
+            The class to explain; by default, each image's likeliest.
+        n_images, n_cols : int
+            The most pictures to show, and how many in a row.
+        ax : matplotlib Axes, optional
+            The area to draw in.
+        """
+        samples, classes = image_samples(estimator, X), estimator.classes_.tolist()
+        if label is not None and label not in classes:
+            raise ValueError(f"label={label!r} is not in classes_, {classes}.")
+        x = as_batch(estimator, samples, np.arange(min(n_images, len(samples))))
+        model, task = copy.deepcopy(estimator.model_).cpu().float().eval(), estimator._task()
+        with torch.no_grad():
+            probabilities = task.decode(as_matrix(model(x.contiguous())))
+        columns = probabilities.argmax(1)
+        if label is not None:
+            columns.fill_(classes.index(label))
+        titles = [f"{classes[c]} {p[c]:.0%}" for c, p in zip(columns, probabilities, strict=True)]
+        display = cls(viewable(x, stretch=not estimator._spec.in_unit_range), titles, n_cols)
+        display.maps_ = activation_maps(model, x.contiguous().clone(), columns, task.logits).numpy()
+        return display.plot(ax)
+
+    def plot(self, ax: Any = None) -> Self:
+        """Draw the pictures and their heat, in ``ax`` or a new figure."""
+        super().plot(ax)
+        for axes, heat in zip(self.axes_.flat, self.maps_, strict=False):
+            axes.imshow(heat, cmap="turbo", alpha=0.45, vmin=0, vmax=1)
+        return self

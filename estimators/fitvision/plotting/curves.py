@@ -1,0 +1,66 @@
+"""Learning curves."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, Self
+
+from sklearn.utils.validation import check_is_fitted
+
+from fitvision.plotting.grid import pyplot
+
+
+class HistoryDisplay:
+    """Learning curves: the losses and the validation score, epoch by epoch.
+
+    Parameters
+    ----------
+    history : list of dict
+        An estimator's ``history_``.
+
+    Attributes
+    ----------
+    figure_, ax_ : matplotlib Figure and Axes
+        The figure, and the axes of the losses.
+    score_ax_ : matplotlib Axes or None
+        The axes of the validation score, if there is one.
+
+    Examples
+    --------
+    >>> from fitvision import Classifier
+    >>> from fitvision.plotting import HistoryDisplay
+    >>> clf = Classifier(epochs=5, verbose=0).fit([[0.0], [1.0]], [0, 1])
+    >>> len(HistoryDisplay.from_estimator(clf).ax_.lines)
+    1
+    """
+
+    def __init__(self, history: Sequence[dict[str, Any]]) -> None:
+        self.history = history
+
+    @classmethod
+    def from_estimator(cls, estimator: Any, *, ax: Any = None) -> Self:
+        """Draw a fitted estimator's history, in ``ax`` or a new figure."""
+        check_is_fitted(estimator)
+        return cls(estimator.history_).plot(ax)
+
+    def plot(self, ax: Any = None) -> Self:
+        """Draw the curves, in ``ax`` or a new figure."""
+        self.ax_ = pyplot().subplots(layout="constrained")[1] if ax is None else ax
+        self.figure_ = self.ax_.figure
+        lines = self._curve(self.ax_, "loss", "training loss", "C0")
+        lines += self._curve(self.ax_, "val_loss", "validation loss", "C1")
+        self.ax_.set(xlabel="epoch", ylabel="loss")
+        self.ax_.xaxis.get_major_locator().set_params(integer=True)
+        self.score_ax_ = None
+        if any("val_score" in row for row in self.history):
+            self.score_ax_ = self.ax_.twinx()
+            self.score_ax_.set_ylabel("validation score")
+            lines += self._curve(self.score_ax_, "val_score", "validation score", "C2")
+        (self.score_ax_ or self.ax_).legend(handles=lines, loc="center right")
+        return self
+
+    def _curve(self, ax: Any, key: str, label: str, colour: str) -> list[Any]:
+        points = [(row["epoch"], row[key]) for row in self.history if key in row]
+        return (
+            ax.plot(*zip(*points, strict=True), ".-", label=label, color=colour) if points else []
+        )

@@ -1,0 +1,94 @@
+"""A grid of titled pictures, and the pictures as a model gets them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any, Self
+
+import numpy as np
+import torch
+from sklearn.utils.validation import check_is_fitted
+from torch import Tensor
+
+from fitvision._estimators.base import Estimator
+from fitvision._utils.messages import optional_import
+from fitvision.datasets.loading import conform, in_order
+from fitvision.datasets.samples import Samples
+from fitvision.datasets.stores import Placement
+
+_MAX_TITLE = 26  # characters on a line
+
+
+def pyplot() -> Any:
+    return optional_import("matplotlib.pyplot", "plot")
+
+
+def image_samples(estimator: Estimator, X: Any) -> Samples:
+    """Check that ``estimator`` was fitted on images, and give X as it would predict on it."""
+    if hasattr(estimator, "steps"):
+        raise TypeError("Pass the pipeline's last step, and X as the earlier steps give it.")
+    check_is_fitted(estimator)
+    if not estimator._spec.is_image:
+        raise ValueError("This plot shows images, and the model was fitted on feature rows.")
+    return estimator._samples_to_predict(X)
+
+
+def as_batch(estimator: Estimator, samples: Samples, rows: np.ndarray) -> Tensor:
+    """Read these rows as one (N, C, H, W) batch of floats, as the network gets them."""
+    spec, to = estimator._spec, Placement(torch.device("cpu"), torch.float32)
+    if not len(rows):
+        return torch.empty(0, *spec.shape)
+    return torch.cat(list(in_order(conform(samples[rows], spec, "X"), spec, to, len(rows))))
+
+
+def viewable(batch: Tensor, *, stretch: bool) -> np.ndarray:
+    """Give (N, H, W, 3) in 0…1. With more or fewer channels than RGB, their mean is shown."""
+    if batch.shape[1] != 3:
+        batch = batch.mean(1, keepdim=True).expand(-1, 3, -1, -1)
+    if len(batch) and (stretch or batch.max() < 0.25):
+        batch = (batch - batch.min()) / (batch.max() - batch.min()).clamp(min=1e-12)
+    return batch.clamp(0, 1).permute(0, 2, 3, 1).numpy()
+
+
+class PictureGrid:
+    """Pictures, (N, H, W, 3) in 0…1, each with a title."""
+
+    def __init__(self, images: np.ndarray, titles: Sequence[str], n_cols: int = 4) -> None:
+        self.images, self.titles, self.n_cols = images, list(titles), n_cols
+
+    def plot(self, ax: Any = None) -> Self:
+        """Draw the grid, and set ``figure_`` and ``axes_``.
+
+        Parameters
+        ----------
+        ax : matplotlib Axes, optional
+            The area to draw in; by default, a new figure.
+
+        Returns
+        -------
+        self
+        """
+        n_cols = max(1, min(self.n_cols, len(self.images)))
+        n_rows = max(1, math.ceil(len(self.images) / n_cols))
+        if ax is None:
+            height = 2 * min(max(self.images.shape[1] / self.images.shape[2], 0.3), 2) + 0.5
+            size = (2.1 * n_cols, height * n_rows)
+            self.figure_ = pyplot().figure(figsize=size, layout="constrained")
+            cells = self.figure_.add_gridspec(n_rows, n_cols)
+        else:
+            self.figure_, cells = ax.figure, ax.get_subplotspec().subgridspec(n_rows, n_cols)
+            ax.set_axis_off()
+        self.axes_ = cells.subplots(squeeze=False)
+        for axes in self.axes_.flat:
+            axes.set_axis_off()
+        for axes, image, title in zip(self.axes_.flat, self.images, self.titles, strict=False):
+            axes.imshow(image)
+            lines = [
+                line if len(line) <= _MAX_TITLE else f"{line[: _MAX_TITLE - 8]}…{line[-7:]}"
+                for line in title.split("\n")
+            ]
+            axes.set_title("\n".join(lines), fontsize=9, parse_math=False, usetex=False)
+        if not len(self.images):
+            self.axes_[0, 0].text(0.5, 0.5, "Nothing to show", ha="center")
+        return self

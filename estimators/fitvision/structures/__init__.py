@@ -1,0 +1,6 @@
+"""The types that data sources, tasks and the loop pass to each other."""
+
+from fitvision.structures.batch import Batch
+from fitvision.structures.protocols import BatchSource, Task
+
+__all__ = ["Batch", "BatchSource", "Task"]

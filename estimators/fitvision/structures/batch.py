@@ -1,0 +1,26 @@
+"""One batch of training data."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+
+@dataclass
+class Batch:
+    """Inputs and targets, on the training device.
+
+    ``inputs`` are (N, C, H, W) or (N, features). ``targets`` are in the task's own encoding.
+    ``weights`` are (N,) and average 1 over the training set. After mixup, sample ``i`` is
+    ``mix[i]`` of itself and the rest of sample ``i - 1``.
+    """
+
+    inputs: Tensor
+    targets: Any
+    weights: Tensor | None = None
+    mix: Tensor | None = None
+
+    def __len__(self) -> int:
+        return len(self.inputs)

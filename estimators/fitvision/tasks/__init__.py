@@ -1,0 +1,1 @@
+"""What differs between the jobs: outputs, losses, decoding and the score."""
