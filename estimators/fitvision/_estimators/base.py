@@ -62,8 +62,8 @@ class Estimator(BaseEstimator):
         try:
             yield
         except BaseException:
-            vars(self).clear()
-            vars(self).update(before)
+            self.__dict__.clear()
+            self.__dict__.update(before)
             raise
 
     def _check_parameters(self, *names: str) -> None:
@@ -83,10 +83,15 @@ class Estimator(BaseEstimator):
     def _samples(self, X: Any, *, reset: bool = False, name: str = "X") -> Samples:
         """Check X: on its own if ``reset``, and else against the training data."""
         spec = None if reset else self._spec
+        # Wrong columns come first, as they are the cause of the NaN that reindexing leaves.
+        named = hasattr(X, "columns") and spec is not None and not spec.is_image
+        if named:
+            validate_data(self, X, reset=False, skip_check_array=True)
         samples = as_samples(X, self.layout, name, spec.shape[0] if spec else None)
-        if isinstance(samples, np.ndarray) and samples.ndim == 2 and not (spec and spec.is_image):
-            named = X if hasattr(X, "columns") else samples
-            validate_data(self, named, reset=reset, skip_check_array=True)
+        rows = isinstance(samples, np.ndarray) and samples.ndim == 2
+        if rows and not named and not (spec and spec.is_image):
+            table = X if hasattr(X, "columns") else samples
+            validate_data(self, table, reset=reset, skip_check_array=True)
         return samples
 
     def _samples_to_predict(self, X: Any) -> Samples:

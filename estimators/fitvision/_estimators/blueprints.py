@@ -133,7 +133,7 @@ def _input_shape(
     elif isinstance(image_size, str):
         size = _automatic_size(model, survey.shape, dinov2_side() if from_timm else 0)
     else:
-        size = image_size if isinstance(image_size, tuple | list) else (image_size, image_size)
+        size = tuple(image_size) if isinstance(image_size, tuple | list) else (image_size,) * 2
     return (channels, *map(int, size))
 
 

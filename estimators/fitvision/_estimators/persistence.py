@@ -80,7 +80,9 @@ def restore_fitted(estimator: Estimator, saved: folder.Saved) -> None:
         )
     estimator._forget()
     fitted = decoded(saved, "fitted")
-    vars(estimator).update({k: v for k, v in fitted.items() if is_fitted_name(k) or k in _SETTINGS})
+    estimator.__dict__.update(
+        {k: v for k, v in fitted.items() if is_fitted_name(k) or k in _SETTINGS}
+    )
     with generators_restored(), seeded(0):
         if saved.description.get("architecture"):
             model: Any = build(Architecture.from_dict(decoded(saved, "architecture")))

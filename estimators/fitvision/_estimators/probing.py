@@ -74,7 +74,7 @@ def first_outputs(model: nn.Module, x: Tensor) -> tuple[Tensor, bool]:
     """
     try:
         with _LastOperation() as last:
-            raw = model.eval()(x.contiguous())
+            raw = model.eval()(Runtime(x.device).arrange(x))
     except (RuntimeError, AssertionError, ValueError, IndexError) as error:
         raise ValueError(
             f"The model fails on a batch of shape {tuple(x.shape)}: {error}\nA module gets rows "

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import itertools
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -13,6 +14,7 @@ from fitvision._estimators.base import Estimator
 from fitvision.datasets.loading import conform, in_order
 from fitvision.datasets.stores import Placement
 from fitvision.engine.batch_norm import batch_norms, recompute_statistics
+from fitvision.engine.runtime import Runtime
 
 _Estimator = TypeVar("_Estimator", bound=Estimator)
 
@@ -59,6 +61,6 @@ def precise_bn(
     weight = next(itertools.chain(model.parameters(), model.buffers()))
     to = Placement(weight.device, weight.dtype)
     batches = in_order(conform(samples[rows], spec, "X"), spec, to, batch_size)
-    recompute_statistics(model, lambda x: model(x.contiguous()), batches)
+    recompute_statistics(model, partial(Runtime(to.device).forward, model), batches)
     estimator.model_ = model
     return estimator

@@ -48,7 +48,7 @@ def batch_size_for(kind: str, n: int) -> int:
         return 32 if n >= 500 else 16
     if kind == "mlp":  # a small set is one batch, where weighting equals repeating
         return 128 if n < 20_000 else 256
-    return 32 if n < 1000 else 64 if n < 10_000 else 128
+    return 32 if n < 1000 else 64 if n < 10_000 else 128 if n < 40_000 else 256
 
 
 def _epochs(kind: str, n: int, steps: int) -> int:
@@ -62,6 +62,20 @@ def _epochs(kind: str, n: int, steps: int) -> int:
         "custom": (10, 500, 100),
     }[kind]
     return min(max(least_epochs, math.ceil(least_steps / steps)), most_epochs)
+
+
+def _rates(optimizer: str, kind: str, n: int, *, one_epoch: bool) -> tuple[float, float]:
+    """Give the rate and the decay. An MLP or a head has no other guard against overfitting."""
+    lr, decay = 3e-3, 0.05
+    if one_epoch:  # a constant rate, and no telling how large the whole set is
+        lr, decay = 1e-3, 0.01
+    elif kind == "mlp":
+        lr, decay = 1e-2 if n < 5000 else 3e-3, min(800 / n, 2)
+    elif kind == "head":
+        decay = min(3000 / n, 2)
+    if optimizer == "sgd":
+        lr = 0.01 if kind in ("head", "tune") or one_epoch else 0.05
+    return lr, 0.0 if optimizer in ("sgd", "adam") else decay  # these would add it to the gradient
 
 
 def _augmentation(situation: Situation, epochs: float) -> tuple[str, ...]:
@@ -91,14 +105,16 @@ def choose(parameters: Mapping[str, Any], situation: Situation, *, one_epoch: bo
         epochs *= _MAY_FILL
     epochs = 1 if one_epoch else int(given("epochs", epochs))
     optimizer = given("optimizer", "muon" if kind == "cnn" else "adamw")
-    lr: float | None = {"head": 1e-3, "tune": 3e-3, "custom": 3e-3}.get(kind, 3e-3)
-    decay: float | None = 0.05
-    if not isinstance(optimizer, str):
-        optimizer, lr, decay = "custom", None, None
-    elif optimizer in ("sgd", "adam"):  # these add the decay to the gradient
-        lr, decay = (0.01 if kind in ("head", "tune") else 0.05) if optimizer == "sgd" else lr, 0.0
-    lr = given("lr", lr / 3 if lr and one_epoch else lr)
-    decay = given("weight_decay", decay)
+    lr: float | None = None
+    decay: float | None = None
+    if isinstance(optimizer, str):
+        usual_lr, usual_decay = _rates(optimizer, kind, n, one_epoch=one_epoch)
+        lr = usual_lr
+        # A step shrinks weights by rate × decay, which a higher rate must not make ruinous.
+        decay = usual_decay * min(1, usual_lr / given("lr", usual_lr))
+    else:
+        optimizer = "custom"
+    lr, decay = given("lr", lr), given("weight_decay", decay)
     schedule = (not one_epoch and given("schedule", "linear")) or "constant"
     names = given("augment", _augmentation(situation, min(epochs, situation.affordable_epochs)))
     return Recipe(

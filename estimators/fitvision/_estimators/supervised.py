@@ -180,7 +180,7 @@ class Supervised(Estimator):
     def get_params(self, deep: bool = True) -> dict[str, Any]:
         """Give the parameters by name, as scikit-learn's ``BaseEstimator.get_params`` does."""
         visible = object.__new__(type(self))
-        vars(visible).update(vars(self), transform=False)
+        visible.__dict__.update(vars(self), transform=False)
         return {**Estimator.get_params(visible, deep), "transform": vars(self)["transform"]}
 
     def _forget(self) -> None:

@@ -358,7 +358,7 @@ class BasicModel(ClassifierMixin, BaseEstimator):
         self._remember_untrained()
         state.apply(self.model, self.optimizer)
         fitted = decoded(saved, "fitted") if own else {}
-        vars(self).update({k: fitted[k] for k in ("loss_", "_epochs_done") if k in fitted})
+        self.__dict__.update({k: fitted[k] for k in ("loss_", "_epochs_done") if k in fitted})
         self.recorder.print(f"Loaded the model and optimizer from {saved.folder}")
 
     @classmethod
@@ -407,7 +407,7 @@ class BasicModel(ClassifierMixin, BaseEstimator):
 
     def __sklearn_clone__(self) -> Self:
         twin = copy.copy(self)
-        vars(twin).pop("loss_", None)
+        twin.__dict__.pop("loss_", None)
         # Copied together, or the optimizer would step the original's parameters.
         twin.model, twin.optimizer = copy.deepcopy((self.model, self.optimizer))
         if self._untrained is not None:

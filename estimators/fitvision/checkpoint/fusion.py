@@ -75,8 +75,15 @@ def _fold(conv: Any, norm: Any) -> bool:
         or any(layer._forward_hooks or layer._forward_pre_hooks for layer in (conv, norm))
     ):
         return False
-    statistics = (norm.running_mean, norm.running_var, norm.eps, norm.weight, norm.bias)
-    conv.weight, conv.bias = fuse_conv_bn_weights(conv.weight, conv.bias, *statistics, transposed)
+    statistics: Any = (
+        norm.running_mean,
+        norm.running_var,
+        norm.eps,
+        norm.weight,
+        norm.bias,
+        transposed,
+    )
+    conv.weight, conv.bias = fuse_conv_bn_weights(conv.weight, conv.bias, *statistics)
     return True
 
 

@@ -272,7 +272,7 @@ def load_csv(
     if label is None:
         targets = _label_columns(table, paths)
     else:
-        targets = [table.find(c) for c in (label if isinstance(label, list | tuple) else [label])]
+        targets = [table.find(c) for c in ([label] if isinstance(label, str | int) else label)]
     not_pixels = {*targets, *table.margins()}
     pixels = [i for i in range(table.width) if i not in not_pixels]
     base = table.file.parent if root is None else Path(root).expanduser().absolute()
@@ -291,4 +291,4 @@ def load_csv(
         X = _as_images(table, np.array(inputs), image_shape)
     else:
         X = np.array(inputs, dtype=object)
-    return X, y if isinstance(label, list | tuple) else y[:, 0]
+    return X, y[:, 0] if isinstance(label, str | int | None) else y

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -84,7 +84,7 @@ def load_image_folder(dir: str | os.PathLike[str]) -> tuple[np.ndarray, np.ndarr
         paths += pictures
         labels += [unicodedata.normalize("NFC", folder.name)] * len(pictures)
     loose = [e.name for e in entries if e.suffix.lower() in SUFFIXES and not e.is_dir()]
-    passed_over = {
+    passed_over: dict[str, Sequence[object]] = {
         "Pictures outside any class folder": loose,
         "Pictures to convert to JPEG or PNG first": unsupported,
         "Folders without pictures": empty,

@@ -68,7 +68,7 @@ class Resident:
         self.array, self.divisor, self.to = array, divisor, to
         self.on_device: Tensor | None = None
         if upload and to.has_room_for(array.nbytes):
-            self.on_device = to.send(np.require(array, requirements="CW"))
+            self.on_device = to.send(np.require(array, requirements=["C", "W"]))
 
     def read(self, chunks: Sequence[np.ndarray], epoch: int) -> Iterator[Tensor]:
         for rows in chunks:

@@ -77,6 +77,7 @@ def _is_stock(dataset: Any, name: str) -> bool:
 
 
 def _listed_labels(dataset: Any) -> list[Any] | None:
+    labels: Any
     if _is_stock(dataset, "ImageFolder"):
         labels = [label for _, label in dataset.samples]
     else:

@@ -34,7 +34,9 @@ class Muon(torch.optim.AdamW):
         self._step_supports_amp_scaling = False  # only the fused AdamW part could unscale
 
     @torch.no_grad()
-    def step(self, closure: Any = None) -> None:
+    def step(self, closure: Any = None) -> Any:
+        with torch.enable_grad():
+            loss = None if closure is None else closure()
         groups = self.param_groups
         for group in groups:
             if group.get("orthogonal"):
@@ -46,6 +48,7 @@ class Muon(torch.optim.AdamW):
             super().step()
         finally:
             self.param_groups = groups
+        return loss
 
     def _update(self, weight: Tensor, gradient: Tensor, group: dict[str, Any]) -> None:
         state, momentum = self.state[weight], group["betas"][0]

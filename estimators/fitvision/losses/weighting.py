@@ -20,7 +20,7 @@ class Weighted:
         self.whole = self.each = criterion
         if hasattr(criterion, "reduction"):
             self.each = copy.copy(criterion)
-            self.each.reduction = "none"  # type: ignore[attr-defined]
+            self.each.reduction = "none"
 
     def __call__(self, outputs: Tensor, targets: Tensor, batch: Batch) -> Tensor:
         if batch.weights is None and batch.mix is None:

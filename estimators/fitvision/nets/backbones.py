@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fitvision._utils.messages import unknown
+from fitvision._utils.messages import first_few, unknown
 
 DINOV2 = "vit_small_patch14_dinov2.lvd142m"
 _DINOV2_REPOSITORY = "facebook/dinov2-small"  # its authors' own copy
@@ -108,6 +108,12 @@ def backbone(
         state = _renamed_for_timm(weights) if "embeddings.cls_token" in weights else dict(weights)
         options.update(pretrained=True, pretrained_cfg_overlay={"state_dict": state})
     network = timm.create_model(name, **options)
+    if weights is not None and not dict(network.named_parameters()).keys() <= state.keys():
+        # timm renames older layouts, and passes over what is missing. What differs in a second
+        # build was drawn at random, not loaded.
+        twin = timm.create_model(name, **options).state_dict()
+        if unset := [k for k, v in network.state_dict().items() if not v.equal(twin[k])]:
+            raise RuntimeError(f"They lack {first_few(unset)}.")
     if "dinov2" in name:
         return _TokenAndMean(network), 2 * network.num_features
     return network, getattr(network, "head_hidden_size", None) or network.num_features

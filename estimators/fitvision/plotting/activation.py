@@ -109,13 +109,13 @@ class ActivationMapDisplay(PictureGrid):
         x = as_batch(estimator, samples, np.arange(min(n_images, len(samples))))
         model, task = copy.deepcopy(estimator.model_).cpu().float().eval(), estimator._task()
         with torch.no_grad():
-            probabilities = task.decode(as_matrix(model(x.contiguous())))
+            probabilities = task.decode(as_matrix(model(x)))
         columns = probabilities.argmax(1)
         if label is not None:
             columns.fill_(classes.index(label))
         titles = [f"{classes[c]} {p[c]:.0%}" for c, p in zip(columns, probabilities, strict=True)]
         display = cls(viewable(x, stretch=not estimator._spec.in_unit_range), titles, n_cols)
-        display.maps_ = activation_maps(model, x.contiguous().clone(), columns, task.logits).numpy()
+        display.maps_ = activation_maps(model, x.clone(), columns, task.logits).numpy()
         return display.plot(ax)
 
     def plot(self, ax: Any = None) -> Self:

@@ -16,6 +16,7 @@ from fitvision._utils.messages import optional_import
 from fitvision.datasets.loading import conform, in_order
 from fitvision.datasets.samples import Samples
 from fitvision.datasets.stores import Placement
+from fitvision.engine.runtime import Runtime
 
 _MAX_TITLE = 26  # characters on a line
 
@@ -39,7 +40,8 @@ def as_batch(estimator: Estimator, samples: Samples, rows: np.ndarray) -> Tensor
     spec, to = estimator._spec, Placement(torch.device("cpu"), torch.float32)
     if not len(rows):
         return torch.empty(0, *spec.shape)
-    return torch.cat(list(in_order(conform(samples[rows], spec, "X"), spec, to, len(rows))))
+    (batch,) = in_order(conform(samples[rows], spec, "X"), spec, to, len(rows))
+    return Runtime(to.device).arrange(batch)
 
 
 def viewable(batch: Tensor, *, stretch: bool) -> np.ndarray:

@@ -1,0 +1,75 @@
+import numpy as np
+import pytest
+from torch import nn
+
+from fitvision import plotting
+from helpers import blobs, quick, striped
+
+plt = pytest.importorskip("matplotlib.pyplot")
+
+
+@pytest.fixture(autouse=True)
+def close_figures():
+    yield
+    plt.close("all")
+
+
+def test_curves_show_the_history(images):
+    clf = quick(validation_fraction=0.25).fit(*images)
+    display = plotting.HistoryDisplay.from_estimator(clf, ax=plt.subplots()[1])
+    lines = [*display.ax_.lines, *display.score_ax_.lines]
+    for line, key in zip(lines, ("loss", "val_loss", "val_score"), strict=True):
+        assert list(line.get_ydata()) == [row[key] for row in clf.history_]
+
+
+def test_augmented_views_follow_the_original(images):
+    clf = quick(augment="flip").fit(*images)
+    shown = plotting.AugmentationDisplay.from_estimator(
+        clf, images[0], n_images=1, n_views=9
+    ).images
+    np.testing.assert_allclose(shown[0, :, :, 0], images[0][0] / 255, atol=1e-6)
+    mirrored = [np.array_equal(view, shown[0][:, ::-1]) for view in shown[1:]]
+    assert 0 < sum(mirrored) < 9
+
+
+def test_mistakes_are_the_most_confident_and_labels_stay_text(images):
+    X, names = images[0], np.array([r"$\bad{$", "b", "c"])
+    y = names[images[1]]
+    clf = quick(epochs=8).fit(X, y)
+    assert not len(plotting.MistakesDisplay.from_estimator(clf, X, y).indices_)
+    y[[4, 7, 10]] = names[0]
+    display = plotting.MistakesDisplay.from_estimator(clf, X, y, n_images=2, ax=plt.subplots()[1])
+    display.figure_.canvas.draw()
+    expected = sorted([4, 7, 10], key=lambda row: -clf.predict_proba(X)[row].max())[:2]
+    assert display.indices_.tolist() == expected
+    assert display.axes_[0, 0].get_title().startswith("true: $\\bad{$\npredicted: b")
+
+
+def test_the_heat_lies_on_the_evidence():
+    rng = np.random.default_rng(0)
+    X, y = rng.integers(0, 40, (60, 24, 24, 3), dtype=np.uint8), np.arange(60) % 2
+    corners = rng.integers(0, 18, (60, 2))
+    for image, label, (top, left) in zip(X, y, corners, strict=True):
+        image[top : top + 6, left : left + 6, label] = 255
+
+    def net():
+        pooled = (nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(8, 2))
+        return nn.Sequential(nn.Conv2d(3, 8, 2, 2), nn.ReLU(), *pooled)
+
+    clf = quick(net, epochs=20, lr=0.05).fit(X, y)
+    maps = plotting.ActivationMapDisplay.from_estimator(clf, X).maps_
+    for heat, corner in zip(maps, corners, strict=False):
+        offset = np.unravel_index(heat.argmax(), heat.shape) - corner
+        assert ((offset >= 0) & (offset < 6)).all()
+
+
+def test_a_transformer_has_a_heat_map_too():
+    X, y = striped(6, (64, 80, 3))
+    clf = quick("test_vit", pretrained=False, image_size=(64, 80)).fit(X, y)
+    maps = plotting.ActivationMapDisplay.from_estimator(clf, X).maps_
+    assert maps.shape == (6, 64, 80) and maps.max() == 1 and maps.min() >= 0
+
+
+def test_rows_cannot_be_drawn():
+    with pytest.raises(ValueError, match="feature rows"):
+        plotting.MistakesDisplay.from_estimator(quick().fit(*blobs()), *blobs())
