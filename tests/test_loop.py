@@ -19,7 +19,7 @@ from torch.overrides import TorchFunctionMode
 from fitvision import Callback, precise_bn
 from fitvision._estimators.fit_data import hold_out
 from fitvision._utils.seeds import derive
-from fitvision.engine import allocator, clock, runtime
+from fitvision.engine import allocator, clock, runtime, stepping
 from fitvision.engine.muon import Muon, orthogonalise
 from helpers import AtStep, blobs, quick, same_weights, seeded, small_cnn, striped
 
@@ -80,6 +80,19 @@ def test_resident_channels_last_fused_training_equals_a_plain_loop(name, clip, w
     assert fast == [True, True]
     torch.testing.assert_close(clf.model_.state_dict(), expected.state_dict())
     assert [row["loss"] for row in clf.history_] == pytest.approx(history)
+
+
+@pytest.mark.parametrize("kind", [torch.optim.Adam, torch.optim.AdamW])
+@pytest.mark.parametrize("options", [{}, {"maximize": True}, {"amsgrad": True}])
+def test_the_direct_step_equals_the_optimizers_own(kind, options):
+    nets = [seeded(nn.Linear, 3, 2) for _ in range(2)]
+    for net, step in zip(nets, (stepping.step, kind.step), strict=True):
+        optimizer = kind(net.parameters(), 0.1, weight_decay=0.3, fused=True, **options)
+        for index in range(4):
+            optimizer.zero_grad()
+            (net.weight if index == 2 else net(torch.eye(3))).square().sum().backward()
+            step(optimizer)
+    assert same_weights(*nets)
 
 
 @pytest.mark.parametrize("precision", ["bfloat16", "float16"])

@@ -75,10 +75,16 @@ def read(tmp_path, text, **options):
         ("a.jpg,007\nb.jpg,7", ["007", "7"]),
         ("a.jpg;1,5\nb.jpg;2", [1.5, 2.0]),
         ("a.jpg,NA\nb.jpg,EU", ["NA", "EU"]),
+        ("a.jpg,1\nb.jpg,+", ["1", "+"]),
+        ("a.jpg,１．５\nb.jpg,−2", [1.5, -2.0]),
     ],
 )
 def test_label_types(text, expected, tmp_path):
     assert repr(read(tmp_path, text)[1].tolist()) == repr(expected)
+
+
+def test_labels_can_be_kept_as_text(tmp_path):
+    assert read(tmp_path, "a.jpg,1\nb.jpg,3a", as_text=True)[1].tolist() == ["1", "3a"]
 
 
 def test_named_columns_and_names_without_extensions(tmp_path):
@@ -93,6 +99,7 @@ def test_named_columns_and_names_without_extensions(tmp_path):
         "label,p0,p1,p2,p3\n7,0,1,2,255\n3,0,5,6,7\n",
         "Digits\n\n;p0;p1;p2;p3;label\n0;0;1,0;2;255;7\n1;0;5;6;7;3\n",
         "0,1,2,255,7\n0,5,6,7,3\n",
+        "p3,p2,p1,p0,label,use\n255,2,1,0,7,train\n7,6,5,0,3,test\n",
     ],
 )
 def test_a_pixel_a_column(text, tmp_path):
@@ -112,6 +119,9 @@ def test_a_pixel_a_column(text, tmp_path):
         ("f,mask,label\na.jpg,m.png,x\n", "path="),
         ('f,label\na.jpg,"1,234"\n', "line 2.*decimals or thousands"),
         ("f,label\na.jpg,1\nb.jpg,n/a\n", "line 3.*among numbers"),
+        ("f,label\na.jpg,1.5\nb.jpg,(3.75)\n", "line 3.*as_text=True"),
+        ("f,label\na.jpg,1\nb.jpg,#DIV/0!\n", "line 3.*among numbers"),
+        ("f,label\na.jpg,1\nb.jpg,2\nTotal,3\n", "line 4: 'Total' names no picture"),
         ("label,a,b,c,d\n1,2,3,4,5\n1,2,x,4,5\n", "line 3: column 'b' has 'x'"),
         ("1,2,3,4,5\n6,7,8,9,0\n", "label="),
         ('f,label\na.jpg,"x\nb.jpg,y\nc.jpg,z\n', "line 2.*quote"),

@@ -22,8 +22,8 @@ Column = str | int
 _LABEL_NAMES = ("label", "labels", "class", "target", "category", "y", "class_name", "class_id")
 _INDEX_NAMES = ("", "id", "index", "unnamed: 0", "#")
 _NUMBER = re.compile(r"[+-]?(\d+([.,]\d*)?|[.,]\d+)([eE][+-]?\d+)?")
-_GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}([,.' \u00a0\u202f]\d{3})+([.,]\d+)?")
-_NO_VALUE = ("na", "n/a", "#n/a", "nan", "null", "none", "-", "?")
+_GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}(,\d{3})+")
+_SPOILT_NUMBER = re.compile(r".*\d.*|#.+|-?inf(inity)?|n/?a|nan|null|none|[-?]", re.IGNORECASE)
 _INSPECTED_ROWS = 200
 
 
@@ -146,19 +146,20 @@ def _label_columns(table: _Table, path: int | None) -> list[int]:
     return others
 
 
-def _typed_labels(table: _Table, cells: list[str], lines: list[int]) -> np.ndarray:
+def _typed_labels(table: _Table, cells: list[str], lines: list[int], as_text: bool) -> np.ndarray:
     """Give numbers if every label is one, and else text. Codes such as 007 stay text."""
     for cell, line in zip(cells, lines, strict=True):
         if not cell:
             raise table.error(line, "the label is empty. Fill it in, or delete the row")
     cells = [unicodedata.normalize("NFC", cell) for cell in cells]
-    signed = [cell.replace("\u2212", "-") for cell in cells]
+    if as_text:
+        return np.array(cells)
+    signed = [unicodedata.normalize("NFKC", cell).replace("\u2212", "-") for cell in cells]
     odd = [i for i, cell in enumerate(signed) if not _NUMBER.fullmatch(cell)]
     if odd:
-        gaps = all(cells[i].casefold() in _NO_VALUE or _GROUPED.fullmatch(cells[i]) for i in odd)
-        if gaps and len(odd) < len(cells):
+        if len(odd) < len(cells) and all(_SPOILT_NUMBER.fullmatch(signed[i]) for i in odd):
             problem = f"the label {cells[odd[0]]!r} stands among numbers. Write a plain number"
-            raise table.error(lines[odd[0]], problem)
+            raise table.error(lines[odd[0]], f"{problem}, or pass as_text=True")
         return np.array(cells)
     if any(re.fullmatch(r"0\d+|\d{19,}", cell) for cell in cells):
         return np.array(cells)
@@ -182,6 +183,31 @@ def _resolve(cell: str, root: Path) -> str:
         forms += [name + suffix for suffix in SUFFIXES]
     candidates = (os.path.join(base, form) for base in (root, Path.cwd()) for form in forms)
     return os.path.normpath(next(filter(os.path.isfile, candidates), os.path.join(root, name)))
+
+
+def _picture(table: _Table, line: int, cell: str, root: Path) -> str:
+    if not cell:
+        raise table.error(line, "the path is empty. Fill it in, or delete the row")
+    found = _resolve(cell, root)
+    if not _is_file(found) and not os.path.isfile(found):  # such as a row of totals
+        raise table.error(line, f"{cell!r} names no picture under {root}. Mend or delete the row")
+    return found
+
+
+def _pixel_columns(table: _Table, targets: list[int]) -> list[int]:
+    """Leave out row numbers and remarks. Names such as pixel0, pixel1, … give the order."""
+
+    def holds_words(column: int) -> bool:
+        values = table.values(column)
+        return any(values) and not any(map(_NUMBER.fullmatch, values))
+
+    others = {*targets, *table.margins()}
+    columns = [i for i in range(table.width) if i not in others and not holds_words(i)]
+    names = [re.fullmatch(r"(\D*)(\d{1,9})", table.header[i]) for i in columns if table.header]
+    numbered = [name for name in names if name]
+    if len(numbered) == len(columns) and len({name[1] for name in numbered}) == 1:
+        return [i for _, i in sorted(zip((int(n[2]) for n in numbered), columns, strict=True))]
+    return columns
 
 
 def _pixels(table: _Table, line: int, cells: list[str], columns: list[int]) -> np.ndarray:
@@ -220,6 +246,7 @@ def load_csv(
     path: Column | None = None,
     root: str | os.PathLike[str] | None = None,
     image_shape: Sequence[int] | None = None,
+    as_text: bool = False,
     encoding: str | None = None,
 ) -> tuple[np.ndarray, np.ndarray]:
     """Read a CSV file of picture paths with labels, or of a label and a pixel a column.
@@ -242,6 +269,8 @@ def load_csv(
     image_shape : tuple of int, optional
         The shape of a row of pixels, such as ``(32, 32, 3)``. By default a square number of
         columns gives square grey images, and any other number stays rows.
+    as_text : bool, default=False
+        Keep the labels as text, even if some or all are numbers.
     encoding : str, optional
         Needed only if the file is not Unicode or Windows-1252.
 
@@ -273,20 +302,19 @@ def load_csv(
         targets = _label_columns(table, paths)
     else:
         targets = [table.find(c) for c in ([label] if isinstance(label, str | int) else label)]
-    not_pixels = {*targets, *table.margins()}
-    pixels = [i for i in range(table.width) if i not in not_pixels]
+    pixels = _pixel_columns(table, targets) if paths is None else []
     base = table.file.parent if root is None else Path(root).expanduser().absolute()
     inputs: list[str | np.ndarray] = []
     lines, labels = [], []
     for line, cells in table.rows():
-        if paths is not None and not cells[paths]:
-            raise table.error(line, "the path is empty. Fill it in, or delete the row")
-        inputs.append(
-            _pixels(table, line, cells, pixels) if paths is None else _resolve(cells[paths], base)
-        )
+        if paths is None:
+            inputs.append(_pixels(table, line, cells, pixels))
+        else:
+            inputs.append(_picture(table, line, cells[paths], base))
         lines.append(line)
         labels.append([cells[i] for i in targets])
-    y = np.stack([_typed_labels(table, list(c), lines) for c in zip(*labels, strict=True)], axis=1)
+    columns = zip(*labels, strict=True)
+    y = np.stack([_typed_labels(table, list(cells), lines, as_text) for cells in columns], axis=1)
     if paths is None:
         X = _as_images(table, np.array(inputs), image_shape)
     else:

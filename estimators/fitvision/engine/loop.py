@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from fitvision._utils.seeds import derive, seeded
+from fitvision.engine import stepping
 from fitvision.engine.batch_norm import lone_sample_allowed
 from fitvision.engine.callbacks import Callback
 from fitvision.engine.clock import Clock
@@ -129,7 +130,7 @@ class Run:
             if isinstance(self.optimizer, torch.optim.LBFGS):
                 self.optimizer.step(lambda: sum(r["loss"] for r in self._backward(group)))
             elif self.scaler is None:
-                self.optimizer.step()
+                stepping.step(self.optimizer)
             else:
                 self.scaler.step(self.optimizer)
                 self.scaler.update()

@@ -89,6 +89,8 @@ class Runtime:
             layout, strides = torch.contiguous_format, (size, height * width, width, 1)
         if tensor.stride() == strides:
             return tensor
+        if channels == 1 and tensor.is_contiguous():
+            return tensor.as_strided(tensor.shape, strides)
         return torch.empty_like(tensor, memory_format=layout).copy_(tensor)
 
     def forward(self, model: Any, inputs: Tensor) -> Any:

@@ -1,0 +1,24 @@
+import re
+import runpy
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).resolve().parent.parent
+BLOCK = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
+PAGES = [page for page in sorted(ROOT.glob("docs/*.md")) if BLOCK.search(page.read_text("utf-8"))]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_examples_of_a_page_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    script = tmp_path / "page.py"
+    script.write_text("\n".join(BLOCK.findall(page.read_text("utf-8"))), "utf-8")
+    runpy.run_path(str(script))
+    assert len(list(tmp_path.iterdir())) > 1  # each page saves something
+
+
+def test_the_readme_example_trains_saves_and_reloads(capsys):
+    runpy.run_path(str(ROOT / "examples" / "digits.py"))
+    trained, reloaded = map(float, re.findall(r"\d\.\d+", capsys.readouterr().out))
+    assert trained == reloaded > 0.97
