@@ -209,3 +209,12 @@ def test_initialisation():
     assert 0.9 < layers[0].weight.abs().max() / math.sqrt(6 / 144) <= 1
     assert (layers[0].bias == 0.1).all() and (layers[1].weight == 1).all()
     assert layers[2].weight.std().item() == pytest.approx(0.01, rel=0.05)
+
+
+def test_other_layouts_and_a_column_of_signs():
+    pixels, labels = striped(16)
+    forms = [pixels[:, None], pixels, pixels[..., None]]
+    fits = [make(small_cnn(), signs=range(3)).fit(X, labels[:, None]) for X in forms]
+    for fit in fits:  # weigth_init leaves BatchNorm1d alone, and that starts the same everywhere
+        assert same_weights(fit.model, fits[0].model)
+    assert make().fit(X.round().astype(int).tolist(), y).score(X, y) > 0.9

@@ -198,3 +198,11 @@ def test_circular_and_damaged_files_are_refused_by_name(tmp_path):
     for name in ("loop.pt", "cut.pt"):
         with pytest.raises(CheckpointError, match=name):
             load_state_dict(tmp_path / name, nn.Linear(1, 1))
+
+
+def test_wrapped_and_fused_networks_come_back(tmp_path):
+    net = trained(small_cnn())
+    averaged, fused = torch.optim.swa_utils.AveragedModel(net), fuse_model(copy.deepcopy(net))
+    for saved in (averaged, fused):
+        save_checkpoint({"ema": saved}, False, tmp_path, "net")
+        assert same_weights(load_checkpoint(tmp_path / "net.pt", model=small_cnn()), fused)

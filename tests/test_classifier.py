@@ -332,3 +332,34 @@ def test_test_time_flips_make_mirror_images_equal(images):
     assert not np.allclose(clf.predict_proba(X), clf.predict_proba(X[:, :, ::-1]))
     clf.set_params(tta=True)
     np.testing.assert_allclose(clf.predict_proba(X), clf.predict_proba(X[:, :, ::-1]), atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "convert",
+    [
+        lambda X: (X > 120).astype(np.uint8),
+        lambda X: X.astype(np.uint16) * 4,
+        lambda X: X.astype(np.int16) * 12 - 1000,
+        lambda X: X // 80,
+    ],
+    ids=["binary", "10-bit", "signed", "dark"],
+)
+def test_the_same_numbers_in_another_dtype_predict_the_same(convert, images):
+    X = convert(images[0])
+    clf = quick().fit(X, images[1])
+    for other in (X.astype(np.float32), X.tolist()):
+        np.testing.assert_allclose(clf.predict_proba(other), clf.predict_proba(X), atol=1e-5)
+
+
+def test_rows_with_a_huge_offset_keep_their_signal():
+    seconds = np.linspace(0, 600, 100)[:, None]
+    clf = quick(precision="auto", epochs=10).fit(1.7e9 + seconds, seconds[:, 0] > 300)
+    assert clf.precision_ == "float64" and clf.score(1.7e9 + seconds, seconds[:, 0] > 300) > 0.9
+
+
+def test_transfer_to_rows_of_another_width_scales_them(tmp_path):
+    X, y = blobs()
+    quick().fit(X, y).save(tmp_path)
+    with pytest.warns(UserWarning, match="Skipped"):
+        clf = quick(pretrained=tmp_path).fit(X[:, :4] * 1000 + 5e4, y)
+    assert clf.score(X[:, :4] * 1000 + 5e4, y) > 0.9

@@ -5,6 +5,7 @@ import os
 import random
 import signal
 import time
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -77,7 +78,8 @@ def test_a_run_that_crashes_again_and_again_ends_bit_for_bit_the_same(settings, 
 
 def test_a_drawn_seed_and_unseeded_weights_come_from_the_checkpoint(tmp_path):
     first = crash(resumable(tmp_path, small_cnn(), random_state=None), 4)
-    resumed = resumable(tmp_path, small_cnn(), random_state=None).fit(X, y)
+    with pytest.warns(UserWarning, match="other weights"):
+        resumed = resumable(tmp_path, small_cnn(), random_state=None).fit(X, y)
     assert_same_run(resumed, quick(first.model, random_state=resumed.seed_).fit(X, y))
 
 
@@ -152,8 +154,93 @@ def test_folds_never_leak_through_one_folder(tmp_path):
 def test_starting_again_sets_the_earlier_run_aside(tmp_path):
     first = resumable(tmp_path, "auto").fit(X, y)
     second = resumable(tmp_path, "auto", resume=False, random_state=5).fit(X, y)
-    assert same_weights(load(tmp_path / "replaced"), first)
+    assert same_weights(load(tmp_path / "replaced" / "1"), first)
     assert same_weights(load(tmp_path), second) and load(tmp_path / "best").seed_ == 5
+    for _ in range(6):
+        second.fit(X, y)
+    assert sorted(os.listdir(tmp_path / "replaced")) == list("34567")
+
+
+def sgd_from(settings):
+    return lambda parameters: torch.optim.SGD(parameters, **settings)
+
+
+def sgd_at(config):
+    return lambda parameters: torch.optim.SGD(parameters, config.lr)
+
+
+def net_with(activation):
+    return lambda: nn.Sequential(nn.Flatten(), activation(), nn.Linear(64, 3))
+
+
+def partly_frozen():
+    net = small_cnn()
+    net[0].requires_grad_(False)
+    return net
+
+
+@pytest.mark.parametrize(
+    ("name", "first", "second"),
+    [
+        ("optimizer", sgd_from({"lr": 0.1}), sgd_from({"lr": 0.2})),
+        ("optimizer", sgd_at(SimpleNamespace(lr=0.1)), sgd_at(SimpleNamespace(lr=0.2))),
+        ("model", net_with(nn.ReLU), net_with(nn.Tanh)),
+        ("model", small_cnn(), partly_frozen()),
+        ("criterion", lambda o, t: o.exp().mean() + 1, lambda o, t: o.exp().mean() - 1),
+        ("random_state", np.random.RandomState(0), np.random.RandomState(1)),
+    ],
+)
+def test_candidates_that_differ_only_inside_their_code_are_told_apart(
+    name, first, second, tmp_path
+):
+    clf = crash(resumable(tmp_path, **{name: first}), 3)
+    with pytest.raises(CheckpointError, match=name):
+        clf.set_params(**{name: second}).fit(X, y)
+    assert clf.set_params(**{name: first}).fit(X, y).n_iter_ == 2
+
+
+def test_what_does_not_affect_the_result_may_change(tmp_path):
+    config, log = SimpleNamespace(lr=0.1, epochs=1), []
+
+    def criterion(outputs, targets):
+        log.append(len(targets))
+        return nn.functional.cross_entropy(outputs, targets)
+
+    clf = crash(resumable(tmp_path, optimizer=sgd_at(config), criterion=criterion), 3)
+    config.epochs = 9
+    expected = quick(small_cnn, optimizer=sgd_at(config), criterion=criterion).fit(X, y)
+    assert_same_run(clf.set_params(memory_limit=0, verbose=1).fit(X, y), expected)
+
+
+def test_other_starting_weights_are_refused(tmp_path):
+    source = quick().fit(X, y)
+    source.save(tmp_path / "source")
+    clf = crash(resumable(tmp_path / "a", "auto", pretrained=tmp_path / "source"), 3)
+    quick(random_state=1).fit(X, y).save(tmp_path / "source")
+    with pytest.raises(CheckpointError, match="pretrained differs"):
+        clf.fit(X, y)
+    crash(resumable(tmp_path / "b", "auto"), 3)
+    with pytest.raises(CheckpointError, match="warm_start goes on from differs"):
+        source.set_params(warm_start=True, resume=True, checkpoint_dir=tmp_path / "b").fit(X, y)
+
+
+class Annealed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("scale", torch.ones(()))
+
+    def forward(self, outputs, targets):
+        self.scale += 0.1
+        return nn.functional.cross_entropy(outputs * self.scale.item(), targets)
+
+
+def test_a_criterion_keeps_its_state(tmp_path):
+    resumed = crash(resumable(tmp_path, criterion=Annealed()), 6).fit(X, y)
+    assert_same_run(resumed, quick(small_cnn, criterion=Annealed()).fit(X, y))
+
+
+def test_the_best_folder_is_the_model_that_early_stopping_returns(tmp_path):
+    assert same_weights(resumable(tmp_path, "auto", **HARD).fit(X, y), load(tmp_path / "best"))
 
 
 def test_the_best_survives_worse_epochs_after_a_resume(tmp_path):
@@ -192,6 +279,7 @@ class Counting(Callback):
         self.total += self.by
         for group in run.optimizer.param_groups:
             group["lr"] *= 0.9
+            group["eps"] *= 4
 
     def state_dict(self):
         return {"total": np.int64(self.total)}

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -19,6 +18,7 @@ from torch import Tensor, nn
 
 from fitvision._estimators import exporting, inference, persistence
 from fitvision._estimators.constraints import check_parameters
+from fitvision._utils.modules import copied
 from fitvision._version import __version__
 from fitvision.checkpoint import folder, fuse_model, rotation
 from fitvision.datasets.loading import conform
@@ -204,7 +204,7 @@ class Estimator(BaseEstimator):
         if file.suffix.lower() not in exporting.SUFFIXES:
             raise ValueError(f"Cannot export to {file}. End it in .onnx, or .pt2 for torch.export.")
         example = torch.zeros(2, *self._spec.shape)
-        model = fuse_model(copy.deepcopy(self.model_).cpu().float(), example)
+        model = fuse_model(copied(self.model_).cpu().float(), example)
         module = exporting.Deployed(model, self._spec.divisor, self._decoder()).eval()
         module.requires_grad_(False)
         exporting.export(module, example, file, self._output_name, self._metadata())

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import inspect
 import math
 from collections.abc import Callable
@@ -10,11 +9,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from fitvision._estimators.recipes import SMALL_IMAGE_PIXELS
 from fitvision._utils.calling import wanted
 from fitvision._utils.messages import warn
+from fitvision._utils.modules import copied
 from fitvision.checkpoint import CheckpointError, folder, pickled, rotation
 from fitvision.checkpoint.matching import copy_matching
 from fitvision.datasets.pictures import Survey
@@ -43,7 +44,9 @@ class Blueprint:
 
     def scales(self, spec: InputSpec) -> bool:
         """Tell whether the weights bring an input scaling that suits ``spec``."""
-        return self.whole or (self.weights is not None and spec.in_unit_range)
+        if self.weights is not None and self.whole:
+            return len(self.weights.get("scale.mean", ())) == spec.shape[0]
+        return self.weights is not None and spec.in_unit_range
 
     def build(self, n_outputs: int) -> nn.Module:
         """Build the network, drawing its new weights from the global generator."""
@@ -73,8 +76,10 @@ class Blueprint:
 
 def own_module(model: Any, shape: tuple[int, ...], n_outputs: int) -> nn.Module:
     """Copy the user's module, or call their builder with the sizes that it names."""
+    if isinstance(model, torch.jit.ScriptModule):
+        raise TypeError("model is TorchScript, which cannot be copied to train. Pass its source.")
     if isinstance(model, nn.Module):
-        return copy.deepcopy(model)
+        return copied(model)
     offered = {
         **dict.fromkeys(("n_outputs", "n_classes", "num_classes"), n_outputs),
         **{"input_shape": shape, "in_channels": shape[0], "n_features": math.prod(shape)},
@@ -90,7 +95,7 @@ def own_module(model: Any, shape: tuple[int, ...], n_outputs: int) -> nn.Module:
     net = model(**sizes)
     if not isinstance(net, nn.Module):
         raise TypeError(f"model gave a {type(net).__name__}. It must build a torch.nn.Module.")
-    return copy.deepcopy(net)  # a builder may hand out layers that the caller still holds
+    return copied(net)  # a builder may hand out layers that the caller still holds
 
 
 def _scaled(shape: tuple[int, ...], side: float, multiple: int) -> tuple[int, int]:

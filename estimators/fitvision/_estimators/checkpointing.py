@@ -56,7 +56,7 @@ class Checkpointing(Callback):
             run.train()
             finish()
         except (KeyboardInterrupt, SystemExit):
-            if run.between_steps and not run.finished:
+            if run.between_steps and not (run.finished or self.signals.forced):
                 self.save(run)
             raise
         finally:

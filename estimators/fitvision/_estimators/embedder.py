@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from fitvision._estimators import blueprints, probing
 from fitvision._estimators.base import Estimator
-from fitvision._utils.seeds import draw_seed, generators_restored, seeded
+from fitvision._utils.seeds import derive, draw_seed, generators_restored, seeded
 from fitvision.datasets.loading import conform, in_order
 from fitvision.datasets.samples import survey
 from fitvision.datasets.spec import InputSpec
@@ -114,7 +114,8 @@ class Embedder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
             self._adopt(spec)
             self.precision_ = resolve_precision(self.precision, device, heavy=False)
             to = Placement(device, torch.float64 if self.precision == "float64" else torch.float32)
-            with seeded(draw_seed(self.random_state) % 2**32, device):
+            self.seed_ = draw_seed(self.random_state)
+            with seeded(derive(self.seed_, "network"), device):
                 model = blueprint.build(0).to(device, to.dtype).eval()
                 if isinstance(model, BuiltIn) and not blueprint.scales(spec):
                     some = samples[np.arange(0, len(samples), -(-len(samples) // _SCALING_SAMPLES))]

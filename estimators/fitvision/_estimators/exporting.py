@@ -18,6 +18,10 @@ from fitvision.checkpoint.journal import replace_file
 
 SUFFIXES = (".onnx", ".pt2")
 METADATA = "fitvision.json"
+_FIXED_BATCH = (
+    "The model's forward fixes the batch size, so nothing was exported. Write x.shape[0] in "
+    "place of len(x), and avoid loops over the samples."
+)
 
 
 class Deployed(nn.Module):
@@ -63,7 +67,10 @@ def export(
                 program = torch.export.export(module, (example,), dynamic_shapes=shapes)
             except torch._dynamo.exc.UserError:  # the network bounds its batch size
                 bounded = ({0: torch.export.Dim.DYNAMIC},)
-                program = torch.export.export(module, (example,), dynamic_shapes=bounded)
+                try:
+                    program = torch.export.export(module, (example,), dynamic_shapes=bounded)
+                except (torch._dynamo.exc.UserError, ValueError) as error:
+                    raise ValueError(_FIXED_BATCH) from error
             extra = {METADATA: json.dumps(metadata, default=str)}
             replace_file(path, lambda file: torch.export.save(program, file, extra_files=extra))
             return
@@ -77,6 +84,8 @@ def export(
             verbose=False,
         )
     assert converted is not None
+    if (shape := converted.model.graph.inputs[0].shape) is None or shape.is_static(0):
+        raise ValueError(_FIXED_BATCH)
     for node in converted.model.graph.all_nodes():  # stack traces hold the author's paths
         node.metadata_props.clear()
     for key, value in metadata.items():

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import functools
 import math
 from contextlib import ExitStack
@@ -18,12 +17,13 @@ from fitvision._estimators import blueprints, identity, persistence, probing, re
 from fitvision._estimators.fit_data import FitData, Labelled, label_hashes
 from fitvision._estimators.training import Training
 from fitvision._utils.messages import warn
+from fitvision._utils.modules import copied
 from fitvision._utils.seeds import derive, draw_seed, generators_restored, seeded
 from fitvision.checkpoint import CheckpointError, folder, journal
 from fitvision.checkpoint.rotation import Checkpoints
 from fitvision.datasets.batches import split
 from fitvision.datasets.loading import Loader
-from fitvision.datasets.pictures import Pictures
+from fitvision.datasets.pictures import Pictures, Survey
 from fitvision.datasets.samples import survey, with_transform
 from fitvision.datasets.spec import InputSpec
 from fitvision.datasets.stores import Placement, automatic_workers
@@ -56,6 +56,7 @@ class Fit:
             self.device, resolve_precision(estimator.precision, self.device, heavy=False)
         )
         self.to = Placement(self.device, plain.dtype)
+        self.precision = estimator.precision
         self.checkpoints: Checkpoints | None = None
         self.saved: folder.Saved | None = None
         self.identity: dict[str, Any] = {}
@@ -70,8 +71,9 @@ class Fit:
             self._open_checkpoints(stack)
             warm = hasattr(est, "model_") and (self.partial or est.warm_start)
             fresh = not warm and self.saved is None
+            self._confirm_start(warm)
             if warm and self.saved is None:
-                est.model_ = copy.deepcopy(est.model_)
+                est.model_ = copied(est.model_)
             else:
                 est._forget()
             given = Labelled.check(est, X, y, weights, reset=not warm or self.saved is not None)
@@ -80,8 +82,9 @@ class Fit:
                 blueprint = self._design(given)
             elif self.saved is not None:
                 self._confirm(est._describe_targets(given.y))
-                self._confirm({"the shape of a sample": str(survey(given.samples).shape)})
+                self._survey(given)
                 persistence.restore_fitted(est, self.saved)
+            self._choose_precision(given)
             held = self._validation_data(X_val, y_val)
             if self.checkpoints is not None:
                 self._confirm(est._describe_targets(given.y) | label_hashes(given, held))
@@ -128,11 +131,45 @@ class Fit:
         if self.saved is not None:
             identity.check_same(self.saved.states[folder.RUN]["identity"], facts, self.saved.folder)
 
+    def _confirm_start(self, warm: bool) -> None:
+        """Check the weights that the run starts from."""
+        est, saved = self.estimator, self.saved
+        if self.checkpoints is None:
+            return
+        start = identity.of_weights(est.model_.state_dict()) if warm else None
+        if saved is not None:
+            self.identity = {**saved.states[folder.RUN]["identity"], **self.identity}
+        if saved is None or (warm and start != identity.of_weights(saved.states[folder.NET])):
+            self._confirm({"the model that warm_start goes on from": start})
+        if isinstance(est.model, nn.Module) and not warm:
+            initial = identity.of_weights(est.model.state_dict())
+            if self.identity.setdefault("initial weights", initial) != initial:
+                warn(
+                    "The checkpoint's run began from other weights than your module now has, and "
+                    "goes on from its own. That is expected if the script sets no torch seed."
+                )
+
+    def _survey(self, given: Labelled) -> Survey:
+        seen = survey(given.samples)
+        columns = identity.digest(getattr(self.estimator, "feature_names_in_", None))
+        self._confirm({"the shape of a sample": str(seen.shape), "the column names": columns})
+        return seen
+
+    def _choose_precision(self, given: Labelled) -> None:
+        """Under "auto", take float64 for rows that float32 would blur, such as timestamps."""
+        est, rows = self.estimator, given.samples
+        built_in_rows = isinstance(est.model, str) and not est._spec.is_image
+        if self.precision == "auto" and built_in_rows and self.device.type != "mps":
+            assert isinstance(rows, np.ndarray)
+            lowest, highest = rows.min(0).astype(float), rows.max(0).astype(float)
+            blurred = (highest > lowest) & (highest - lowest < 1e-4 * np.abs(highest))
+            if blurred.any() or getattr(est, "precision_", None) == "float64":
+                self.precision, self.to = "float64", Placement(self.device, torch.float64)
+
     def _design(self, given: Labelled) -> blueprints.Blueprint:
         est = self.estimator
         est.seed_, est.history_ = draw_seed(est.random_state), []
-        seen = survey(given.samples)
-        self._confirm({"the shape of a sample": str(seen.shape)})
+        seen = self._survey(given)
         side = functools.partial(probing.dinov2_side, given.samples, self.clock, self.device)
         blueprint = blueprints.draw_up(est.model, est.pretrained, est.image_size, seen, side)
         literal = not isinstance(blueprint.model, str)
@@ -199,7 +236,7 @@ class Fit:
     def _settle_recipe(self, given: Labelled) -> None:
         est, model = self.estimator, self.estimator.model_
         model.to(self.device, self.to.dtype).eval()
-        self.runtime = probing.fastest_runtime(model, self.example, est.precision)
+        self.runtime = probing.fastest_runtime(model, self.example, self.precision)
         self.runtime.place(model)
         est.device_, est.precision_ = str(self.device), self.runtime.precision
         self.stages: list[nn.Module] = stage_starts(model)

@@ -1,109 +1,182 @@
-"""What makes two runs the same run, so that only its own checkpoint resumes one."""
+"""What makes two runs the same run, so that only its own checkpoint resumes one.
+
+A run is described by facts: texts under dotted names, such as ``criterion.label_smoothing``.
+Only the facts that both runs have are compared, so that an attribute added by a newer torch, or
+a parameter added by a newer fitvision, does not orphan a checkpoint.
+"""
 
 from __future__ import annotations
 
+import dis
 import functools
 import hashlib
-import json
 import os
 import re
+import sys
 import types
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from enum import Enum
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
 
-from fitvision.checkpoint import CheckpointError
+from fitvision._utils.messages import first_few
+from fitvision._utils.seeds import draw_seed
+from fitvision.checkpoint import CheckpointError, folder
 
 # These change how long, where or how visibly a run trains, but not what it computes.
 _FREE = {
-    *("epochs", "max_time", "device", "workers", "verbose", "callbacks", "tta"),
+    *("epochs", "max_time", "device", "workers", "memory_limit", "verbose", "callbacks", "tta"),
     *("checkpoint_dir", "checkpoint_every", "resume", "warm_start"),
 }
-_MAX_DEPTH = 8
+_MAX_DEPTH, _MAX_ITEMS = 8, 256
 _SIMPLE = (bool, int, float, str, bytes, type(None), Enum, torch.dtype)
+_MUTATING = {"append", "extend", "add", "update", "pop", "setdefault"}
+_STORING = {"STORE_SUBSCR", "STORE_ATTR"}
+_Facts = Iterator[tuple[str, str]]
 
 
 def digest(value: Any) -> str | None:
     """Hash the values of an array."""
     if value is None:
         return None
-    array = np.asarray(value)
+    array = np.asarray(value.detach().cpu().double() if isinstance(value, torch.Tensor) else value)
     data = repr(array.tolist()).encode() if array.dtype.kind in "OU" else array.tobytes()
     return hashlib.sha256(repr(array.shape).encode() + data).hexdigest()
 
 
-def _outline(value: Any, depth: int = 0) -> Any:
-    """Reduce a parameter to what would be the same if the same script ran again."""
-    if isinstance(value, np.generic):
-        value = value.item()
-    if isinstance(value, float) and value.is_integer():
-        value = int(value)
-    if isinstance(value, os.PathLike):
-        value = os.fspath(value)
-    if isinstance(value, _SIMPLE):
-        return repr(value)
-    if isinstance(value, np.ndarray | torch.Tensor):
-        return digest(value.detach().cpu().double() if isinstance(value, torch.Tensor) else value)
-    name = getattr(value, "__qualname__", type(value).__qualname__)
-    if depth > _MAX_DEPTH or isinstance(value, type | np.random.RandomState):
-        return name
-    inner = functools.partial(_outline, depth=depth + 1)
+def of_weights(state: Mapping[str, Any]) -> str | None:
+    """Hash the tensors of a state dict."""
+    sized = (t for t in state.values() if torch.is_tensor(t) and not nn.parameter.is_lazy(t))
+    return digest([digest(tensor) for tensor in sized])
+
+
+def _facts(name: str, value: Any, depth: int = 0) -> _Facts:
+    """Reduce a value to what would be the same if the same script ran again."""
+    value = value.item() if isinstance(value, np.generic) else value
+    value = os.fspath(value) if isinstance(value, os.PathLike) else value
+    if isinstance(value, torch.device) or (
+        isinstance(value, str) and re.fullmatch(r"(cpu|cuda|mps)(:\d+)?", value)
+    ):
+        yield name, "a device"
+    elif isinstance(value, _SIMPLE):
+        yield name, repr(int(value) if isinstance(value, float) and value.is_integer() else value)
+    elif isinstance(value, np.ndarray | torch.Tensor):
+        yield name, "lazy" if nn.parameter.is_lazy(value) else str(digest(value))
+    elif isinstance(value, np.random.RandomState):
+        yield name, f"a RandomState that gives {draw_seed(value)}"
+    else:
+        label, parts = _parts(value)
+        yield name, label
+        for key, part in parts.items() if depth < _MAX_DEPTH else ():
+            yield from _facts(f"{name}.{key}", part, depth + 1)
+
+
+def _parts(value: Any) -> tuple[str, Mapping[Any, Any]]:
+    if isinstance(value, set | frozenset):
+        value = sorted(value, key=repr)
     if isinstance(value, list | tuple):
-        return [inner(item) for item in value]
+        return f"{len(value)} items", dict(enumerate(value[:_MAX_ITEMS]))
     if isinstance(value, Mapping):
-        return sorted(([inner(key), inner(item)] for key, item in value.items()), key=str)
+        kept = {key: value[key] for key in sorted(value, key=str)[:_MAX_ITEMS]}
+        return f"a mapping of {list(kept)}", kept
     if isinstance(value, functools.partial):
-        return inner([value.func, value.args, value.keywords])
+        return "a partial", {"func": value.func, "args": value.args, "keywords": value.keywords}
+    if isinstance(value, types.MethodType):
+        return value.__name__, {"self": value.__self__}
     if isinstance(value, types.FunctionType):
-        code = value.__code__
-        used = [value.__globals__.get(global_name) for global_name in code.co_names]
-        used += [cell.cell_contents for cell in value.__closure__ or ()]
-        settings = [
-            item for item in (*code.co_consts, *used) if isinstance(item, int | float | str)
-        ]
-        return inner([name, code.co_names, settings, value.__defaults__, value.__kwdefaults__])
+        return value.__qualname__, _of_function(value)
+    if isinstance(value, type | types.ModuleType | types.BuiltinFunctionType):
+        return value.__name__, {}
+    attributes = getattr(value, "__dict__", {}).items()
+    parts = {k: v for k, v in attributes if not k.startswith("_") and k != "training"}
     if isinstance(value, nn.Module):
         # Not its weights: a script that sets no seed starts from other ones each time.
-        layers = [[path, _settings(module, inner)] for path, module in value.named_modules()]
-        return [layers, re.sub(r"0x[0-9a-fA-F]+", "", repr(value))]
-    return _settings(value, inner)
+        parts["layers"] = " ".join(value._modules)
+        parts["trains"] = str([p.requires_grad for p in value.parameters(recurse=False)])
+        parts.update(value._modules)
+    return getattr(value, "__name__", type(value).__name__), parts
 
 
-def _settings(value: Any, inner: Any) -> list[Any]:
-    attributes = getattr(value, "__dict__", {})
-    public = {k: v for k, v in attributes.items() if not k.startswith("_") and k != "training"}
-    return [type(value).__qualname__, inner(public)]
+def _codes(code: types.CodeType) -> Iterator[types.CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _codes(constant)
+
+
+def _of_function(function: types.FunctionType) -> dict[str, Any]:
+    """Give a function's code, and the outside values that it reads but does not change."""
+    if function.__module__.partition(".")[0] in ("torch", "torchvision", "numpy", "timm"):
+        return {}
+    codes = list(_codes(function.__code__))
+    steps = [step for code in codes for step in dis.get_instructions(code)]
+    constants = [c for code in codes for c in code.co_consts if isinstance(c, (*_SIMPLE, tuple))]
+    names = [name for code in codes for name in code.co_names]
+    read = [step.argval for step in steps if step.opname == "LOAD_GLOBAL"]
+    outside = {name: function.__globals__[name] for name in read if name in function.__globals__}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with suppress(ValueError):  # not assigned yet
+            outside[name] = cell.cell_contents
+    rebound = {step.argval for step in steps if step.opname in ("STORE_GLOBAL", "STORE_DEREF")}
+    keeps_state = _MUTATING & set(names) or any(step.opname in _STORING for step in steps)
+    parts: dict[str, Any] = {
+        f"code under {sys.implementation.cache_tag}": digest(
+            repr(([code.co_code for code in codes], constants, names))
+        ),
+        "defaults": (function.__defaults__, function.__kwdefaults__),
+    }
+    for name, value in outside.items():
+        if name in rebound or value is function or (keeps_state and isinstance(value, list | set)):
+            continue
+        # Of a configuration object, only the entries that the code names.
+        entries = value if isinstance(value, dict) else getattr(value, "__dict__", {})
+        named = {k: v for k, v in entries.items() if k in names or k in constants}
+        if callable(value) or isinstance(value, types.ModuleType) or not named:
+            parts[name] = value
+        elif not keeps_state:
+            parts.update({f"{name}.{key}": entry for key, entry in named.items()})
+    return parts
+
+
+def _of_file(path: Path) -> str | None:
+    file = path / folder.NET if path.is_dir() else path
+    if not file.is_file():
+        return None
+    with open(file, "rb") as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()
 
 
 def of_parameters(parameters: Mapping[str, Any]) -> dict[str, Any]:
-    """Describe each parameter that decides the result: plain values as text, code by a hash."""
-    described = {}
-    for name, value in parameters.items():
-        if name not in _FREE:
-            outline = [_outline(value)]
-            if name == "criterion" and isinstance(value, nn.Module):
-                outline.append(_outline(value.state_dict()))
-            text = json.dumps(outline)
-            code = f"{getattr(value, '__name__', type(value).__name__)} #"
-            plain = isinstance(outline[0], str) and not callable(value)
-            described[name] = outline[0] if plain else code + str(digest(text))[:12]
-    return described
+    """Give the facts of each parameter that decides the result."""
+    facts: dict[str, Any] = {}
+    for name in sorted(parameters.keys() - _FREE):
+        facts.update(_facts(name, parameters[name]))
+    if isinstance(criterion := parameters.get("criterion"), nn.Module):
+        facts["criterion's weights"] = of_weights(criterion.state_dict())
+    source = parameters["pretrained"]
+    if isinstance(source, str | os.PathLike) and (found := _of_file(Path(source).expanduser())):
+        facts["pretrained"] = found  # by content, so that the file may move
+    elif not isinstance(source, bool | np.bool_) and source != "auto":
+        del facts["pretrained"]  # the checkpoint has the weights, so the file may be gone
+    return facts
 
 
 def check_same(saved: Mapping[str, Any], current: Mapping[str, Any], where: object) -> None:
-    """Refuse a checkpoint from another run, naming each difference."""
+    """Refuse a checkpoint from another run, naming the differences."""
     differences = []
     for name, value in current.items():
         if name in saved and saved[name] != value:
-            hashed = any(re.fullmatch("[0-9a-f]{64}", str(v)) for v in (value, saved[name]))
+            hashed = any(re.search("[0-9a-f]{64}", str(v)) for v in (value, saved[name]))
             change = "differs" if hashed else f"was {saved[name]} and is now {value}"
             differences.append(f"{name} {change}")
     if differences:
         raise CheckpointError(
-            f"The checkpoint in {where} is from another run: {'; '.join(differences)}. Give each "
-            "run its own checkpoint_dir, or set resume=False to start again."
+            f"The checkpoint in {where} is from another run: {first_few(differences, '; ')}. Give "
+            "each run its own checkpoint_dir, or set resume=False to start again. To train its "
+            "weights further, use load(dir, warm_start=True, resume=False)."
         )

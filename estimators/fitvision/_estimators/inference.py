@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import itertools
 import math
 from collections.abc import Callable
@@ -12,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from fitvision._estimators.probing import has_convolutions
+from fitvision._utils.modules import copied
 from fitvision.checkpoint import fuse_model
 from fitvision.datasets.loading import in_order
 from fitvision.datasets.samples import Samples
@@ -20,6 +20,7 @@ from fitvision.datasets.stores import Placement
 from fitvision.engine.allocator import memory_reused
 from fitvision.engine.runtime import Runtime
 from fitvision.nets import BuiltIn
+from fitvision.tasks.outputs import as_matrix
 
 FUSE_FROM = 32  # samples; for fewer, making the fused copy takes longer than it saves
 
@@ -45,18 +46,20 @@ def runtime_for(model: nn.Module, device: torch.device, precision: str) -> Runti
 def _prepared(
     model: nn.Module, runtime: Runtime, x: Tensor, *, tune: bool
 ) -> tuple[nn.Module, Runtime]:
-    if tune:
-        fast = Runtime(runtime.device, runtime.precision, channels_last=True)
-        fused = fuse_model(runtime.place(copy.deepcopy(model)), runtime.arrange(x[:1]))
-        with suppress(RuntimeError):  # a forward that calls .view needs the plain layout
-            fast.place(fused)
-            if not isinstance(model, BuiltIn):
-                fast.forward(fused, x[:2])
-            return fused, fast
-        return runtime.place(fused), runtime
     weight = next(model.parameters(), x)
     if model.training or (weight.device, weight.dtype) != (runtime.device, runtime.dtype):
-        model = runtime.place(copy.deepcopy(model)).eval()
+        model = runtime.place(copied(model)).eval()
+    for channels_last in (True, False) if tune else ():
+        fast = Runtime(runtime.device, runtime.precision, channels_last)
+        # A user's forward may call .view, or read an attribute of a layer that fusion removes.
+        with suppress(Exception):
+            fused = fast.place(fuse_model(copied(model), runtime.arrange(x[:1])))
+            if not isinstance(model, BuiltIn):
+                found = as_matrix(fast.forward(fused, x[:2]))
+                expected = as_matrix(runtime.forward(model, x[:2]))
+                if (found - expected).abs().max() > 0.02 * expected.abs().max():
+                    break
+            return fused, fast
     return model, runtime
 
 

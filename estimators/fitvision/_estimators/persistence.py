@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -11,7 +10,8 @@ import torch
 from fitvision._estimators.blueprints import own_module
 from fitvision._estimators.constraints import require
 from fitvision._utils.messages import unknown, warn
-from fitvision._utils.seeds import generators_restored, seeded
+from fitvision._utils.modules import copied
+from fitvision._utils.seeds import derive, generators_restored, seeded
 from fitvision.checkpoint import CheckpointError, codec, folder, tensors
 from fitvision.engine.runtime import resolve_device
 from fitvision.nets import Architecture, BuiltIn, build
@@ -83,7 +83,8 @@ def restore_fitted(estimator: Estimator, saved: folder.Saved) -> None:
     estimator.__dict__.update(
         {k: v for k, v in fitted.items() if is_fitted_name(k) or k in _SETTINGS}
     )
-    with generators_restored(), seeded(0):
+    # The seed of fit, for what a builder draws and a state dict does not hold.
+    with generators_restored(), seeded(derive(fitted.get("seed_"), "network")):
         if saved.description.get("architecture"):
             model: Any = build(Architecture.from_dict(decoded(saved, "architecture")))
         else:
@@ -123,4 +124,4 @@ def portable(state: dict[str, Any]) -> dict[str, Any]:
     model = state.get("model_")
     if model is None or all(p.device.type == "cpu" for p in model.parameters()):
         return state
-    return {**state, "model_": copy.deepcopy(model).cpu()}
+    return {**state, "model_": copied(model).cpu()}

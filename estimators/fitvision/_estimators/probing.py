@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import math
 from dataclasses import replace
 from time import monotonic
@@ -12,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from fitvision._utils.modules import copied
 from fitvision.datasets.pictures import Pictures, UnreadableImageError
 from fitvision.datasets.samples import Samples
 from fitvision.datasets.spec import InputSpec
@@ -41,7 +41,7 @@ def fastest_runtime(model: nn.Module, x: Tensor, precision: str) -> Runtime:
         if runtime == plain:
             continue
         try:
-            trial = runtime.place(copy.deepcopy(model)).train()
+            trial = runtime.place(copied(model)).train()
             with lone_sample_allowed(trial):
                 outputs = as_matrix(runtime.forward(trial, x))
             if outputs.requires_grad:
@@ -52,17 +52,25 @@ def fastest_runtime(model: nn.Module, x: Tensor, precision: str) -> Runtime:
     return plain
 
 
-class _LastOperation(TorchFunctionMode):
-    """Notes whether the last arithmetic of a forward pass was a softmax or a sigmoid."""
+class _Squashed(TorchFunctionMode):
+    """Collects the tensors whose values come straight from a softmax or a sigmoid."""
 
-    _KEEP_VALUES = ("view", "reshape", "flatten", "squeeze", "unsqueeze", "contiguous", "float")
-    squashed = False
+    _KEEP_VALUES = (
+        *("view", "reshape", "flatten", "squeeze", "unsqueeze", "contiguous", "float", "to"),
+        *("clone", "dropout", "clamp", "__getitem__"),
+    )
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.tensors: set[Tensor] = set()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         name = getattr(func, "__name__", "")
-        if isinstance(result, Tensor) and name not in self._KEEP_VALUES:
-            self.squashed = name in ("softmax", "sigmoid", "sigmoid_")
+        if isinstance(result, Tensor):
+            kept = name in self._KEEP_VALUES and args and args[0] in self.tensors
+            squashes = kept or name in ("softmax", "sigmoid", "sigmoid_")
+            (self.tensors.add if squashes else self.tensors.discard)(result)
         return result
 
 
@@ -73,21 +81,20 @@ def first_outputs(model: nn.Module, x: Tensor) -> tuple[Tensor, bool]:
     Gives its outputs, and whether they are probabilities.
     """
     try:
-        with _LastOperation() as last:
-            raw = model.eval()(Runtime(x.device).arrange(x))
+        with _Squashed() as squashed:
+            outputs = as_matrix(model.eval()(Runtime(x.device).arrange(x)))
     except (RuntimeError, AssertionError, ValueError, IndexError) as error:
         raise ValueError(
             f"The model fails on a batch of shape {tuple(x.shape)}: {error}\nA module gets rows "
             "as (N, features) and images as (N, channels, height, width). Set image_size or "
             "layout if that shape is not the one it expects."
         ) from error
-    outputs = as_matrix(raw)
     if len(outputs) != len(x) > 1:
         raise ValueError(
             f"The model gives shape {tuple(outputs.shape)} for a batch of {tuple(x.shape)}. It "
             "must give one row a sample; set image_size if it expects another size."
         )
-    return outputs, last.squashed
+    return outputs, outputs in squashed.tensors
 
 
 @torch.no_grad()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import itertools
 from functools import partial
 from typing import Any, TypeVar
@@ -11,6 +10,7 @@ import numpy as np
 from sklearn.utils.validation import check_is_fitted
 
 from fitvision._estimators.base import Estimator
+from fitvision._utils.modules import copied
 from fitvision.datasets.loading import conform, in_order
 from fitvision.datasets.stores import Placement
 from fitvision.engine.batch_norm import batch_norms, recompute_statistics
@@ -52,7 +52,7 @@ def precise_bn(
     check_is_fitted(estimator)
     if n_batches < 1 or batch_size < 1:
         raise ValueError(f"n_batches and batch_size must be positive: {n_batches}, {batch_size}.")
-    model, spec = copy.deepcopy(estimator.model_).train(), estimator._spec
+    model, spec = copied(estimator.model_).train(), estimator._spec
     if not batch_norms(model):
         raise ValueError("This model has no BatchNorm layers, so it has no statistics to adapt.")
     samples = estimator._samples_to_predict(X)

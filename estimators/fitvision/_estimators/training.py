@@ -8,6 +8,7 @@ import math
 from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 from sklearn.exceptions import ConvergenceWarning
 from torch import Tensor, nn
@@ -16,6 +17,7 @@ from fitvision._estimators import persistence
 from fitvision._estimators.checkpointing import Checkpointing
 from fitvision._estimators.frozen import MAX_VIEWS, FeatureCache, varies
 from fitvision._utils.messages import warn
+from fitvision._utils.modules import put
 from fitvision.checkpoint import folder, tensors
 from fitvision.datasets.augment import Augmentation
 from fitvision.datasets.batches import ShuffledBatches
@@ -51,14 +53,21 @@ class Training:
         self.start = fit.stages[est.freeze_ - 1] if est.freeze_ else None
         self.train_set, self.validation_set = fit.data.train, fit.data.validation
         self.forward: Any = self.model
+        self.views = 0  # of each sample, as cached features
         self.augment = est.augment_
-        self.task = est._task(self._criterion())
+        self.criterion = self._criterion()
+        self.task = est._task(self.criterion)
         self.earlier = None if fit.saved is None else fit.saved.states[folder.RUN]
 
     def train(self) -> None:
         """Train to the end, unless a checkpoint has already reached it."""
         est, fit = self.estimator, self.fit
         if self.earlier is not None and self.earlier["finished"] and not self._extended():
+            if est.warm_start or est.epochs_ < self.earlier["epochs"]:
+                warn(
+                    f"The run in {est.checkpoint_dir} finished after {est.n_iter_} epochs, so "
+                    "nothing was trained. Raise epochs to extend it, or set resume=False."
+                )
             est.epochs_ = self.earlier["epochs"]
         else:
             with frozen_before(self.model, self.start):
@@ -78,6 +87,8 @@ class Training:
             criterion = criterion()
         if isinstance(criterion, nn.Module):
             criterion = copy.deepcopy(criterion).to(self.runtime.device, self.runtime.dtype)
+            if any(parameter.requires_grad for parameter in criterion.parameters()):
+                warn("The criterion's own parameters are not trained. Move them into the model.")
         return criterion
 
     def _cache_features(self) -> None:
@@ -100,7 +111,11 @@ class Training:
             wanted = min(MAX_VIEWS, est.epochs_) if of_pixels or varies(self.train_set) else 1
             n_held = len(self.validation_set or ())
             views = min(wanted, cache.views_that_fit(x, len(self.train_set), n_held))
-            if views >= min(wanted, 2):
+            views *= views >= min(wanted, 2)
+            if self.earlier is not None:  # a longer run keeps the views that it began with
+                views = self.earlier["views"]
+            self.views = views
+            if views:
                 spare = fit.clock.remaining() * (0.05 if fit.kind == "head" else 0.5)
                 if self.validation_set is not None:
                     self.validation_set = cache.fill(self.validation_set, 1, None)
@@ -174,7 +189,7 @@ class Training:
     def _assemble(self) -> Run:
         est = self.estimator
         if self.earlier is not None and self.earlier["weights"] is not None:
-            self.model.load_state_dict(self.earlier["weights"], strict=False)
+            put(self.model, self.earlier["weights"])
         decay = 0.9999 if est.ema in (True,) else est.ema
         self.ema = Ema(self.model, float(decay)) if decay else None
         evaluate = None if self.validation_set is None else self._evaluate
@@ -233,9 +248,11 @@ class Training:
     def _precise_bn_batches(self, run: Run) -> int:
         choice = self.estimator.precise_bn
         if isinstance(choice, str):
-            short = run.step < _SHORT_RUN and self.estimator.max_time is None
+            # Not after validation, whose scores would then describe another model.
+            plain = self.estimator.max_time is None and self.validation_set is None
+            short = plain and run.step < _SHORT_RUN
             choice = 16 * (short and self.fit.kind == "cnn" and not self.fit.partial)
-        wanted = _PRECISE_BN_BATCHES if choice is True else int(choice)
+        wanted = _PRECISE_BN_BATCHES if choice is True or choice is np.True_ else int(choice)
         return min(wanted, len(run.source))
 
     def _finish(self) -> None:
@@ -243,9 +260,9 @@ class Training:
         run = self.run
         self.last_weights = snapshot(self.model) if self.fit.checkpoints else None
         if self.validation.best_weights is not None:
-            self.model.load_state_dict(self.validation.best_weights, strict=False)
+            put(self.model, self.validation.best_weights)
         elif self.ema is not None:
-            self.model.load_state_dict(self.ema.average, strict=False)
+            put(self.model, self.ema.average)
         if n_batches := self._precise_bn_batches(run):
             plain = ShuffledBatches(self.train_set, self.estimator.batch_size_, run.seed or 0)
             inputs = (batch.inputs for batch in itertools.islice(plain.batches(0, 0), n_batches))
@@ -263,7 +280,7 @@ class Training:
 
     def _train_with_checkpoints(self) -> None:
         assert self.fit.checkpoints is not None
-        if self.earlier is None and self.fit.checkpoints.exist():
+        if self.earlier is None:
             self.fit.checkpoints.set_aside()
         saving = Checkpointing(self._save_progress, self.estimator.checkpoint_every)
         self.run.callbacks = [*self.run.callbacks, saving]
@@ -291,10 +308,13 @@ class Training:
             "max_time": run.clock.limit,
             "position": run.state_dict(),
             "weights": weights,
+            "views": self.views,
+            "criterion": self.criterion if isinstance(self.criterion, nn.Module) else None,
             "callbacks": {name: c.state_dict() for name, c in self.stateful.items()},
         }
         states = {**persistence.states_of(est, strip=False), folder.RUN: state}
-        best = not finished and not run.batch and self.validation.best_epoch == run.epoch
+        best = not run.batch and self.validation.best_epoch == run.epoch
+        best |= finished and self.validation.best_weights is not None
         assert self.fit.checkpoints is not None
         self.fit.checkpoints.write(folder.pack(persistence.describe(est), states), best=best)
 
@@ -308,11 +328,14 @@ class Training:
         for name, callback in self.stateful.items():
             if name in earlier["callbacks"]:
                 callback.load_state_dict(earlier["callbacks"][name])
+        if earlier["criterion"] is not None:
+            self.criterion.load_state_dict(earlier["criterion"])
         saved = self.estimator._optimizer_state
-        if saved is not None and self.estimator.schedule_ != "custom":  # a callback may set rates
-            for group, before in zip(
-                run.optimizer.param_groups, saved["param_groups"], strict=True
-            ):
-                group.update({key: before[key] for key in ("lr", "initial_lr") if key in before})
+        assert saved is not None
+        # Callbacks and some optimizers keep state in the groups. A scheduler sets its rates anew.
+        anew = {"params", "fused", "foreach", "capturable"}
+        anew |= {"lr", "initial_lr"} if self.estimator.schedule_ == "custom" else set()
+        for group, before in zip(run.optimizer.param_groups, saved["param_groups"], strict=True):
+            group.update({key: value for key, value in before.items() if key not in anew})
         if earlier["finished"]:
             run.stopped, self.validation.waited = False, 0

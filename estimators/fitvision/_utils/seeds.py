@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import hashlib
 import os
 import random
@@ -44,7 +45,7 @@ def draw_seed(random_state: int | np.random.RandomState | None) -> int:
     if random_state is None:
         return int.from_bytes(os.urandom(4), "little")
     if isinstance(random_state, np.random.RandomState):
-        return int(random_state.randint(2**31))
+        return int(copy.deepcopy(random_state).randint(2**31))  # a parameter never changes
     return int(random_state)
 
 

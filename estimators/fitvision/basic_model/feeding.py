@@ -8,11 +8,12 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.data import DataLoader, default_collate
 
 from fitvision.datasets.arrays import check_finite, from_tensor
 from fitvision.datasets.stores import Placement
+from fitvision.engine.runtime import Runtime
 from fitvision.structures import Batch
 
 
@@ -59,12 +60,19 @@ def collate(items: list[tuple[Any, Any, int]]) -> Any:
     )
 
 
-def as_inputs(x: Any, to: Placement) -> Tensor:
-    """Send a batch to the model. uint8 is divided by 255; other integers may be token ids."""
+def as_inputs(x: Any, to: Placement, model: nn.Module) -> Tensor:
+    """Give a batch the device, dtype and layout that the model's first layer takes."""
+    first = next((m for m in model.modules() if list(m.parameters(recurse=False))), None)
     inputs = torch.as_tensor(np.array(x) if isinstance(x, np.ndarray) else x).to(to.device)
+    if isinstance(first, nn.Conv2d) and inputs.ndim > 2 and inputs.shape[1] != first.in_channels:
+        if inputs.ndim == 3 and first.in_channels == 1:
+            inputs = inputs.reshape(len(inputs), 1, *inputs.shape[1:])
+        elif inputs.ndim == 4 and inputs.shape[3] == first.in_channels:
+            inputs = Runtime(to.device).arrange(inputs.permute(0, 3, 1, 2))
     if inputs.dtype == torch.uint8:
         return inputs.to(to.dtype) / 255
-    return inputs.to(to.dtype) if inputs.is_floating_point() else inputs
+    token_ids = isinstance(first, nn.Embedding | nn.EmbeddingBag) and not inputs.is_floating_point()
+    return inputs if token_ids else inputs.to(to.dtype)
 
 
 @dataclass
@@ -73,6 +81,7 @@ class LoaderSource:
 
     loader: Iterable[Any]
     to: Placement
+    model: nn.Module
 
     def __len__(self) -> int:
         return len(self.loader) if isinstance(self.loader, Sized) else 0
@@ -81,4 +90,5 @@ class LoaderSource:
         for item in self.loader:
             if not isinstance(item, tuple | list) or len(item) < 2:
                 raise ValueError("A data_loader yields (inputs, labels, ...). With X, pass y too.")
-            yield Batch(as_inputs(item[0], self.to), torch.as_tensor(item[1]).to(self.to.device))
+            inputs = as_inputs(item[0], self.to, self.model)
+            yield Batch(inputs, torch.as_tensor(item[1]).to(self.to.device))

@@ -19,6 +19,7 @@ from torch.utils.data import DataLoader
 
 from fitvision._estimators.constraints import require
 from fitvision._estimators.persistence import decoded
+from fitvision._utils.modules import copied
 from fitvision._utils.seeds import derive, generators_restored, seeded
 from fitvision.basic_model import feeding, pairing
 from fitvision.basic_model.helpers import FakeRecorder, weigth_init
@@ -175,7 +176,7 @@ class BasicModel(ClassifierMixin, BaseEstimator):
             model=self.model,
             optimizer=self.optimizer,
             losses=lambda batch: {"loss": criterion(self.model(batch.inputs), batch.targets)},
-            source=feeding.LoaderSource(loader, to),
+            source=feeding.LoaderSource(loader, to, self.model),
             runtime=Runtime(to.device),
         )
         with self._randomness("epoch", self._epochs_done), torch.enable_grad():
@@ -247,7 +248,8 @@ class BasicModel(ClassifierMixin, BaseEstimator):
         self.model.eval()
         with self._randomness("predict"):
             for item in loader:
-                inputs = feeding.as_inputs(item[0] if isinstance(item, tuple | list) else item, to)
+                given = item[0] if isinstance(item, tuple | list) else item
+                inputs = feeding.as_inputs(given, to, self.model)
                 with torch.no_grad():
                     logits = self.model(inputs).cpu()
                 if (broken := logits.isnan().any(1)).any():
@@ -307,7 +309,7 @@ class BasicModel(ClassifierMixin, BaseEstimator):
         """Give the index of each sign; an unknown one is a ``KeyError``."""
         indices = []
         for row, sign in enumerate(Y):
-            sign = sign.item() if isinstance(sign, Tensor) else sign
+            sign = sign.item() if isinstance(sign, Tensor | np.ndarray) else sign
             if sign not in self.mapping:
                 raise KeyError(f"The sign {sign!r} of sample {row} is not in sign_list.")
             indices.append(self.mapping[sign])
@@ -409,7 +411,7 @@ class BasicModel(ClassifierMixin, BaseEstimator):
         twin = copy.copy(self)
         twin.__dict__.pop("loss_", None)
         # Copied together, or the optimizer would step the original's parameters.
-        twin.model, twin.optimizer = copy.deepcopy((self.model, self.optimizer))
+        twin.model, twin.optimizer = copied((self.model, self.optimizer))
         if self._untrained is not None:
             self._untrained.apply(twin.model, twin.optimizer)
         twin._untrained, twin._epochs_done = None, 0

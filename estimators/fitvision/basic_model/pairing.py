@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from fitvision._utils.messages import unknown
+from fitvision._utils.modules import copied
 from fitvision.checkpoint import CheckpointError, folder, tensors
 from fitvision.engine.optimizers import load_state
 
@@ -40,7 +41,7 @@ class State:
     def verified(cls, saved: folder.Saved, model: nn.Module, optimizer: Optimizer) -> State:
         """Take a folder's state, having tried it on copies."""
         moments = saved.states.get(folder.OPT, optimizer.state_dict())
-        trial_model, trial = copy.deepcopy((model, optimizer))
+        trial_model, trial = copied((model, optimizer))
         tensors.load_exactly(trial_model, saved.states[folder.NET], saved.folder / folder.NET)
         try:
             # Newer releases of torch add settings, so only foreign ones show another optimizer.
@@ -66,7 +67,7 @@ class State:
             prefix = f"{name}." if name else ""
             if f"{prefix}weight" in self.weights.keys() - sized.keys():
                 getattr(module, "reset_parameters", lambda: None)()
-        model.load_state_dict(sized, strict=False)
+        model.load_state_dict(tensors.versioned(sized, model), strict=False)
         load_state(optimizer, copy.deepcopy(self.moments))
 
     def with_optimizer(self, optimizer: Optimizer) -> State:

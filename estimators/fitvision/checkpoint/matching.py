@@ -7,6 +7,7 @@ from collections.abc import Collection, Mapping
 from torch import Tensor, nn
 
 from fitvision._utils.messages import first_few, warn
+from fitvision._utils.modules import put
 from fitvision.checkpoint.errors import CheckpointError
 
 
@@ -28,7 +29,7 @@ def copy_matching(
             f"{first_few(list(state))}; the model has {first_few(list(own))}. Pass the "
             "architecture that was saved."
         )
-    model.load_state_dict(matched, strict=False)
+    put(model, matched)
     skipped = [name for name in offered if name not in matched]
     unset = [name for name in own if name not in offered and name not in leave]
     notes = [f"Skipped, as the name or shape differs: {first_few(skipped)}."] if skipped else []

@@ -10,6 +10,7 @@ from fitvision.checkpoint import folder, journal
 from fitvision.checkpoint.errors import DamagedError
 
 LAST, PREVIOUS, BEST, REPLACED = "last", "previous", "best", "replaced"
+KEPT_RUNS = 5  # a search restarts once for each fit, and must not fill the disk
 
 
 class Checkpoints:
@@ -40,16 +41,21 @@ class Checkpoints:
         raise DamagedError(f"{self.root} has no good checkpoint. {' '.join(problems)}")
 
     def set_aside(self) -> None:
-        """Make room for a new run, keeping the earlier one under ``replaced``."""
-        kept = self.root / REPLACED
-        if (kept / BEST).is_dir() and not folder.exists(self.root / BEST):
-            folder.discard(kept / BEST)
-        for name in (LAST, BEST):
-            if folder.exists(self.root / name):
-                folder.duplicate(self.root / name, kept / name)
-        for name in (PREVIOUS, BEST, LAST):
-            if (self.root / name).is_dir():
-                folder.discard(self.root / name)
+        """Make room for a new run, keeping the earlier one as ``replaced/<number>``."""
+        names = [name for name in (PREVIOUS, BEST, LAST) if folder.exists(self.root / name)]
+        if not names:
+            return
+        earlier = sorted(int(p.name) for p in self.root.glob(f"{REPLACED}/*") if p.name.isdecimal())
+        kept = self.root / REPLACED / str(max(earlier, default=0) + 1)
+        for name in names:
+            folder.duplicate(self.root / name, kept / name)
+        for name in names:
+            folder.discard(self.root / name)
+        for number in earlier[: 1 - KEPT_RUNS]:
+            oldest = self.root / REPLACED / str(number)
+            for path in (oldest / PREVIOUS, oldest / BEST, oldest / LAST, oldest):
+                if path.is_dir():
+                    folder.discard(path)
 
     def write(self, files: Mapping[str, bytes], *, best: bool) -> None:
         """Add a checkpoint. The best goes first: a run killed in between writes it again."""
@@ -66,4 +72,7 @@ def read_saved(path: Path) -> folder.Saved:
     checkpoints = Checkpoints(path)
     if not folder.exists(path) and path.is_dir() and checkpoints.exist():
         return checkpoints.latest()
+    own, last = path / folder.MANIFEST, path / LAST / folder.MANIFEST
+    if own.is_file() and last.is_file() and last.stat().st_mtime > own.stat().st_mtime:
+        warn(f"Loading the model saved in {path}, but the checkpoint {path / LAST} is newer.")
     return folder.read(path)

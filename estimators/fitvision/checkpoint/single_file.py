@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -10,7 +9,9 @@ from typing import Any, TypeVar
 
 import torch
 from torch import nn
+from torch.optim.swa_utils import AveragedModel
 
+from fitvision._utils.modules import copied
 from fitvision.checkpoint import folder, journal, pickled, rotation, tensors
 from fitvision.checkpoint.errors import CheckpointError
 from fitvision.checkpoint.fusion import fuse_model
@@ -20,6 +21,7 @@ from fitvision.nets import Architecture, BuiltIn, build
 _Model = TypeVar("_Model", bound=nn.Module)
 _Path = str | os.PathLike[str]
 _BEST, _LAST = "best_ckpt.pt", "last_ckpt.pt"
+_WRAPPERS = (nn.DataParallel, nn.parallel.DistributedDataParallel, AveragedModel)
 
 
 def save_checkpoint(
@@ -52,8 +54,8 @@ def save_checkpoint(
     """
     content = dict(ckpt)
     for key, value in ckpt.items():
-        if isinstance(value, nn.DataParallel | nn.parallel.DistributedDataParallel):
-            value = value.module
+        while isinstance(value, _WRAPPERS) or hasattr(value, "_orig_mod"):
+            value = value.module if isinstance(value, _WRAPPERS) else value._orig_mod
         if isinstance(value, BuiltIn) and key in ("model", "ema"):
             content["architecture"] = value.architecture.to_dict()
         if callable(getattr(value, "state_dict", None)):
@@ -149,7 +151,7 @@ def load_checkpoint(
     checkpoint = _read(path)
     state = pickled.weights_of(checkpoint, path, ("ema", "model", "state_dict"))
     if model is not None:
-        net = copy.deepcopy(model)
+        net = copied(model)
     elif isinstance(checkpoint, Mapping) and checkpoint.get("architecture"):
         net = build(Architecture.from_dict(checkpoint["architecture"]))
     else:
@@ -157,9 +159,13 @@ def load_checkpoint(
             f"{path} holds the weights of your own class, and files hold no code. Pass an "
             "instance: load_checkpoint(weights, model=YourNet())."
         )
-    tensors.load_exactly(net.float().eval(), state, path)
+    net.float().eval()
+    example = net.example() if isinstance(net, BuiltIn) else None
+    if any(name.endswith("running_var") for name in net.state_dict().keys() - state.keys()):
+        fuse_model(net, example)  # the network that was saved had been fused
+    tensors.load_exactly(net, state, path)
     if fuse:
-        fuse_model(net, net.example() if isinstance(net, BuiltIn) else None)
+        fuse_model(net, example)
     return net.to(map_location if isinstance(map_location, str | torch.device) else "cpu")
 
 
@@ -197,7 +203,7 @@ def _strip(path: Path, epoch: int) -> None:
     checkpoint = tensors.from_bytes(whole, path)
     state = tensors.halved(pickled.weights_of(checkpoint, path, ("ema", "model")))
     if not checkpoint.get("stripped"):
-        journal.replace_file(path.with_suffix(".full.pt"), lambda copy: copy.write_bytes(whole))
+        journal.replace_file(path.with_suffix(".full.pt"), lambda full: full.write_bytes(whole))
     if path.name == _LAST or checkpoint.get("epoch") is None:
         checkpoint["epoch"] = epoch
     checkpoint.update(model=state, optimizer=None, ema=None, updates=None, stripped=True)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+from collections import OrderedDict
 from collections.abc import Mapping
 from pathlib import PurePath
 from typing import Any
@@ -26,7 +27,8 @@ def plain(value: Any, where: str) -> Any:
     if isinstance(value, np.ndarray):
         return torch.from_numpy(value.copy()) if value.dtype.kind in "biuf" else value.tolist()
     if isinstance(value, Mapping):
-        return {plain(k, where): plain(v, f"{where}[{k!r}]") for k, v in value.items()}
+        items = {plain(k, where): plain(v, f"{where}[{k!r}]") for k, v in value.items()}
+        return versioned(items, value) if hasattr(value, "_metadata") else items
     if isinstance(value, list | tuple | set):
         kind = next(kind for kind in (list, tuple, set) if isinstance(value, kind))
         return kind(plain(item, f"{where}[{i}]") for i, item in enumerate(value))
@@ -38,6 +40,14 @@ def plain(value: Any, where: str) -> Any:
         f"{where} is a {type(value).__name__}, which cannot be saved without code. Store "
         "tensors, numbers, strings, lists and dicts."
     )
+
+
+def versioned(state: Mapping[str, Any], like: Any) -> dict[str, Any]:
+    """Attach the layer versions of a module or a state dict, which some layers need to load."""
+    result: Any = OrderedDict(state)
+    source = like.state_dict() if isinstance(like, nn.Module) else like
+    result._metadata = getattr(source, "_metadata", {})
+    return result
 
 
 def to_bytes(value: Any, where: str) -> bytes:
@@ -74,7 +84,7 @@ def halved(state: Mapping[str, Any]) -> dict[str, Any]:
 def load_exactly(model: nn.Module, state: Any, path: object) -> None:
     """Load all of ``state`` into ``model``, or say how they differ."""
     try:
-        model.load_state_dict(state)
+        model.load_state_dict(state if hasattr(state, "_metadata") else versioned(state, model))
     except (RuntimeError, TypeError) as error:
         raise CheckpointError(
             f"The weights in {path} do not fit this {type(model).__name__}. Pass the "

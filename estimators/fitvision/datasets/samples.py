@@ -122,9 +122,8 @@ def survey(samples: Samples) -> Survey:
     """Find the shape, kind and range of the samples."""
     if isinstance(samples, Pictures):
         return samples.survey()
-    family = family_of(samples.dtype)
-    span = (0, 255) if family == "uint8" else (samples.min(), samples.max())
-    return Survey(samples.shape[1:], family, float(span[0]), float(span[1]))
+    span = float(samples.min()), float(samples.max())
+    return Survey(samples.shape[1:], family_of(samples.dtype), *span)
 
 
 def with_transform(samples: Samples, transform: Any) -> Samples:

@@ -26,7 +26,8 @@ class InputSpec:
 
     ``divisor`` is what the training values, of this dtype ``family``, were divided by.
     ``literal`` marks a user's own module, whose float input is never rescaled.
-    ``in_unit_range`` tells whether the divided training values lay within 0…1.
+    ``in_unit_range`` tells whether the divided training values lay within 0…1, and
+    ``highest`` is the largest of them before dividing.
     """
 
     shape: tuple[int, ...]
@@ -34,6 +35,7 @@ class InputSpec:
     divisor: float
     literal: bool
     in_unit_range: bool
+    highest: float = 255.0
 
     @classmethod
     def learn(
@@ -49,7 +51,7 @@ class InputSpec:
         else:
             divisor = _full_scale(family, highest)
         in_range = lowest / divisor >= -0.1 and highest / divisor <= 1.5
-        return cls(shape, family, divisor, literal, in_range)
+        return cls(shape, family, divisor, literal, in_range, highest)
 
     @property
     def is_image(self) -> bool:
@@ -68,14 +70,21 @@ class InputSpec:
         if family == "integer" and not self.is_image:
             return self.divisor
         highest = float(values.max())
+        if self.literal and family != "integer":
+            divisor = 255.0 if family == "uint8" else 1.0
+            if highest > 0 and (highest / divisor <= 4) != (self.highest / self.divisor <= 4):
+                warn(
+                    f"X is {values.dtype} and fit got {self.family} values, so your module sees "
+                    "the two on different scales: uint8 is divided by 255, and floats are not. "
+                    "Give X in the form that fit got."
+                )
+            return divisor
+        # The same numbers in another dtype mean the same, unless their range rules that out.
+        if not self.in_unit_range:
+            return self.divisor
         if family == "uint8":
-            divisor = 255.0
-        else:
-            divisor = 1.0 if self.literal and family == "float" else _full_scale(family, highest)
-        if highest > 0 and (highest / divisor <= 4) != self.in_unit_range:
-            warn(
-                f"X is {values.dtype} and fit got {self.family} values, so the network sees the "
-                "two on different scales: uint8 is divided by 255, and floats are not. Give X in "
-                "the form that fit got."
-            )
-        return divisor
+            return self.divisor if max(highest, self.highest) <= 1 else 255.0
+        fractions = family == "float" and self.highest > 4 >= highest and (values % 1).any()
+        if fractions or (family == "float" and highest <= 1 and self.highest > 4):
+            return 1.0
+        return self.divisor if highest <= 4 * self.divisor else _full_scale(family, highest)

@@ -38,6 +38,11 @@ def make_optimizer(
         optimizer = choice(parameters, **{k: v for k, v in given.items() if v is not None})
         if not isinstance(optimizer, Optimizer):
             raise TypeError(f"The optimizer factory gave {optimizer!r}, not a torch optimizer.")
+        if not {p for g in optimizer.param_groups for p in g["params"]} <= set(model.parameters()):
+            raise ValueError(
+                "The optimizer factory must use the parameters that it is given: fit trains a "
+                "copy of your module, so stepping the original's would do nothing."
+            )
         return optimizer
     assert lr is not None and weight_decay is not None
     # Muon suits the hidden layers alone: not the first, which meets raw inputs, nor the head.

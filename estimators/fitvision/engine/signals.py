@@ -16,6 +16,7 @@ class DeferredSignals:
 
     def __init__(self) -> None:
         self.received: int | None = None
+        self.forced = False
         self._handlers: dict[int, Any] = {}
 
     def hold(self) -> None:
@@ -26,9 +27,9 @@ class DeferredSignals:
                     self._handlers[number] = signal.signal(number, self._note)
 
     def _note(self, number: int, frame: FrameType | None) -> None:
-        impatient = self.received == number == signal.SIGINT
+        self.forced = self.received == number == signal.SIGINT
         self.received = number
-        if impatient:
+        if self.forced:
             self.release()
 
     def release(self) -> None:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
+from fitvision._utils.modules import put
 from fitvision.engine.callbacks import Callback
 from fitvision.engine.loop import Run
 
@@ -35,11 +36,11 @@ def snapshot(model: nn.Module) -> dict[str, Tensor]:
 def swapped_in(model: nn.Module, weights: dict[str, Tensor]) -> Iterator[None]:
     """Give ``model`` these weights for one block."""
     own = snapshot(model)
-    model.load_state_dict(weights, strict=False)
+    put(model, weights)
     try:
         yield
     finally:
-        model.load_state_dict(own, strict=False)
+        put(model, own)
 
 
 class Ema(Callback):
@@ -48,14 +49,16 @@ class Ema(Callback):
     def __init__(self, model: nn.Module, decay: float) -> None:
         self.decay = decay
         self.updates = 0
-        self._current = {k: v for k, v in moving_tensors(model).items() if v.is_floating_point()}
-        self.average = {name: tensor.clone() for name, tensor in self._current.items()}
+        self.average = {k: v for k, v in snapshot(model).items() if v.is_floating_point()}
+        # Looked up on each step, since a forward may rebind a buffer rather than write to it.
+        paths = (name.rpartition(".") for name in self.average)
+        self._places = [(model.get_submodule(owner), name) for owner, _, name in paths]
 
     def on_step_end(self, run: Run) -> None:
         self.updates += 1
         decay = self.decay * (1 - math.exp(-self.updates / 2000))
         update = get_ema_multi_avg_fn(decay)
-        update(list(self.average.values()), list(self._current.values()), None)
+        update(list(self.average.values()), [getattr(*place) for place in self._places], None)
 
     def state_dict(self) -> dict[str, Any]:
         return {"updates": self.updates, "average": self.average}

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import copy
 from contextlib import ExitStack
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from fitvision._utils.modules import copied
 from fitvision.plotting.grid import PictureGrid, as_batch, image_samples, viewable
 from fitvision.tasks.outputs import as_matrix
 
@@ -27,19 +28,26 @@ def _as_maps(values: Tensor, grid: tuple[int, ...] | None) -> Tensor:
 def activation_maps(model: nn.Module, x: Tensor, columns: Tensor, logits_of: Any) -> Tensor:
     """Give (N, H, W) in 0…1: where the last spatial layer speaks for each image's class."""
     outputs: list[Tensor] = []
+
+    def keep(module: nn.Module, inputs: Any, output: Any, *, tokens: bool) -> None:
+        if isinstance(output, Tensor) and output.requires_grad:
+            cells = isinstance(module, nn.Conv2d | nn.BatchNorm2d | nn.ReLU | nn.SiLU)
+            if (tokens and output.ndim == 3) or (cells and output.ndim == 4):
+                outputs.append(output)
+
     with ExitStack() as hooks, torch.enable_grad():
-        for module in model.modules():
+        for name, module in model.named_modules():
             if not any(module.children()):
-                hook = module.register_forward_hook(lambda _, __, output: outputs.append(output))
-                hooks.enter_context(hook)
+                # Of a transformer's tokens, those entering attention tell what is looked at.
+                kept = partial(keep, tokens=name.endswith("norm1"))
+                hooks.enter_context(module.register_forward_hook(kept))
         logits = logits_of(as_matrix(model(x.requires_grad_())))
         # Evidence for the class over the others; what all classes share says nothing.
         contrast = logits - logits.mean(1, keepdim=True) if logits.shape[1] > 1 else logits
         evidence = contrast.gather(1, columns[:, None]).sum()
-        tensors = [t for t in outputs if isinstance(t, Tensor) and t.requires_grad]
-        spatial = [t for t in tensors if t.ndim == 4 and t.shape[2:] != x.shape[2:]]
+        spatial = [t for t in outputs if t.ndim == 4 and t.shape[2:] != x.shape[2:]]
         grid = tuple(spatial[0].shape[2:]) if spatial else None
-        for candidate in reversed(tensors):
+        for candidate in reversed(outputs):
             tokens = candidate.ndim == 3 and grid and candidate.shape[1] >= grid[0] * grid[1]
             if tokens or (candidate.ndim == 4 and candidate[0, 0].numel() >= _LEAST_CELLS):
                 (gradient,) = torch.autograd.grad(
@@ -50,7 +58,8 @@ def activation_maps(model: nn.Module, x: Tensor, columns: Tensor, logits_of: Any
         else:
             raise ValueError("A heat map needs a layer with a grid of features, and none has one.")
     # Gradients are applied cell by cell, which also holds for a head that does not pool.
-    heat = (_as_maps(gradient, grid) * _as_maps(candidate.detach(), grid)).sum(1, keepdim=True)
+    shares = _as_maps(gradient * candidate.detach(), grid)
+    heat = (shares.relu() if tokens else shares).sum(1, keepdim=True)
     heat = F.interpolate(heat.relu(), x.shape[2:], mode="bilinear")[:, 0]
     return heat / heat.amax((1, 2), keepdim=True).clamp(min=1e-30)
 
@@ -107,7 +116,7 @@ class ActivationMapDisplay(PictureGrid):
         if label is not None and label not in classes:
             raise ValueError(f"label={label!r} is not in classes_, {classes}.")
         x = as_batch(estimator, samples, np.arange(min(n_images, len(samples))))
-        model, task = copy.deepcopy(estimator.model_).cpu().float().eval(), estimator._task()
+        model, task = copied(estimator.model_).cpu().float().eval(), estimator._task()
         with torch.no_grad():
             probabilities = task.decode(as_matrix(model(x)))
         columns = probabilities.argmax(1)
