@@ -83,8 +83,6 @@ def test_built_in_models_take_floats_on_either_scale(images):
     for train in (X, X.astype(np.float32), X / 255):
         clf = quick().fit(train, y)
         for other in (X, X.astype(np.float16), torch.tensor(X).bfloat16(), X / 255):
-            if train.dtype.kind == "f" and other is not X:
-                continue  # floats are taken to be on the scale of the floats in fit
             np.testing.assert_allclose(
                 clf.predict_proba(other), clf.predict_proba(train), atol=1e-4
             )

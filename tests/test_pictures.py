@@ -10,7 +10,7 @@ import pytest
 import torch
 from PIL import Image
 from sklearn.model_selection import GridSearchCV, train_test_split
-from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset
+from torch.utils.data import ConcatDataset, DataLoader, Dataset, Subset, TensorDataset
 from torchvision import transforms
 from torchvision.datasets import ImageFolder
 
@@ -68,7 +68,20 @@ def test_transparent_parts_are_white(tmp_path):
         assert (seen(item) == 255).all()
 
 
-STORED_AS = {2: "FLIP_LEFT_RIGHT", 3: "ROTATE_180", 5: "TRANSPOSE", 6: "ROTATE_90", 8: "ROTATE_270"}
+STORED_AS = dict(
+    enumerate(
+        [
+            "FLIP_LEFT_RIGHT",
+            "ROTATE_180",
+            "FLIP_TOP_BOTTOM",
+            "TRANSPOSE",
+            "ROTATE_90",
+            "TRANSVERSE",
+            "ROTATE_270",
+        ],
+        start=2,
+    )
+)
 
 
 @pytest.mark.parametrize("suffix", ["jpg", "png", "tiff", "webp"])
@@ -182,7 +195,9 @@ def test_datasets_bring_their_labels(photos):
     dataset = Counted()
     expected = quick(workers=0).fit(dataset.images, dataset.targets)
     tensors = TensorDataset(torch.tensor(dataset.images), torch.tensor(dataset.targets))
-    for X in (dataset, Subset(dataset, range(30)), tensors, list(dataset)):
+    with pytest.warns(UserWarning, match="from_dataset"):
+        assert same_weights(quick().fit(list(dataset)), expected)
+    for X in (dataset, Subset(dataset, range(30)), tensors):
         assert same_weights(quick(workers=0).fit(X), expected)
         assert expected.score(X) == expected.score(dataset.images, dataset.targets)
     with pytest.raises(TypeError, match=r"loader\.dataset"):
@@ -224,3 +239,75 @@ def test_nan_in_a_list_of_pictures_names_the_sample():
     X = [np.zeros((5, 5)), np.full((6, 6), np.nan)]
     with pytest.raises(ValueError, match="sample 1: it contains NaN"):
         quick().fit(X, [0, 1])
+
+
+@pytest.mark.parametrize("suffix", ["jpg", "png", "webp"])
+def test_a_damaged_exif_block_does_not_spoil_the_picture(suffix, tmp_path):
+    path = tmp_path / f"a.{suffix}"
+    PICTURE.save(path, exif=b"Exif\0\0garbagegarbage", dpi=(72, 72), quality=98, lossless=True)
+    assert np.abs(seen(path) - seen(PIXELS)).max() <= 3
+
+
+def test_a_turned_grey_tiff_is_the_same_by_path_and_as_an_image(tmp_path):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    PICTURE.convert("L").transpose(Image.Transpose.ROTATE_90).save(tmp_path / "a.tif", exif=exif)
+    assert (seen(Image.open(tmp_path / "a.tif")) == seen(PICTURE.convert("L"))).all()
+
+
+def test_a_dark_16_bit_file_stays_dark(tmp_path):
+    Image.fromarray(np.full((8, 8), 255, np.uint16)).save(tmp_path / "dark.png")
+    assert seen(tmp_path / "dark.png").max() < 1
+
+
+def test_opaque_rgba_arrays_are_rgb():
+    X, y = striped(24, (8, 8, 3))
+    rgba = np.concatenate([X, np.full((24, 8, 8, 1), 255, np.uint8)], axis=3)
+    assert same_weights(quick().fit(rgba, y), quick().fit(X, y))
+
+
+def test_one_colour_image_is_not_taken_for_many_grey_ones(photos):
+    clf = quick().fit(*photos)
+    for image in (PIXELS, torch.tensor(PIXELS).permute(2, 0, 1)):
+        with pytest.raises(ValueError, match=r"Pass \[image\]"):
+            clf.predict(image)
+
+
+def test_preprocessing_that_prediction_cannot_repeat_is_reported(photos):
+    with pytest.warns(UserWarning, match="predict_transform"):
+        quick(transform=transforms.RandomHorizontalFlip(), workers=0).fit(*photos)
+    normalised = transforms.Compose([transforms.ToTensor(), transforms.Normalize(0.5, 0.2)])
+    clf = quick(workers=0).fit(ImageFolder(Path(photos[0][0]).parents[1], normalised))
+    with pytest.warns(UserWarning, match="different scales"):
+        clf.predict(photos[0])
+
+
+def test_the_labels_that_a_dataset_yields_beat_its_targets():
+    class Merged(Counted):
+        def __getitem__(self, index):
+            return self.images[index], [0, 0, 2][self.targets[index]]
+
+    assert set(from_dataset(Merged())[1]) == {0, 2}
+
+
+def test_a_datasets_unreadable_item_is_named_or_skipped():
+    class Broken(Counted):
+        def __getitem__(self, index):
+            if index == 0:
+                raise OSError("image file is truncated")
+            return super().__getitem__(index)
+
+    dataset = Broken()
+    with pytest.warns(UserWarning, match="sample 0: image file is truncated"):
+        quick(on_error="skip", workers=0).fit(dataset)
+    with pytest.raises(UnreadableImageError, match="sample 0"):
+        quick().fit(ConcatDataset([dataset]))  # without `targets`, labels need each item
+
+
+def test_max_time_cuts_the_reading_short(photos, monkeypatch):
+    reads, read_file = [], decoding.read_file
+    monkeypatch.setattr(decoding, "read_file", lambda *a: reads.append(a) or read_file(*a))
+    monkeypatch.setattr("fitvision.engine.clock.monotonic", lambda: len(reads))  # a second each
+    with pytest.warns(UserWarning, match=r"read only \d+ of the 2400"):
+        clf = quick(max_time=600, epochs=1).fit(photos[0] * 100, np.tile(photos[1], 100))
+    assert 200 < len(reads) < 600 and clf.score(*photos) > 0.9

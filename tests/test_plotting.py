@@ -1,9 +1,11 @@
 import numpy as np
 import pytest
+import torch
 from torch import nn
 
 from fitvision import plotting
-from helpers import blobs, quick, striped
+from fitvision.plotting.activation import activation_maps
+from helpers import blobs, quick, seeded
 
 plt = pytest.importorskip("matplotlib.pyplot")
 
@@ -63,11 +65,25 @@ def test_the_heat_lies_on_the_evidence():
         assert ((offset >= 0) & (offset < 6)).all()
 
 
-def test_a_transformer_has_a_heat_map_too():
-    X, y = striped(6, (64, 80, 3))
-    clf = quick("test_vit", pretrained=False, image_size=(64, 80)).fit(X, y)
-    maps = plotting.ActivationMapDisplay.from_estimator(clf, X).maps_
-    assert maps.shape == (6, 64, 80) and maps.max() == 1 and maps.min() >= 0
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("test_vit", {"depth": 1}),
+        ("swin_tiny_patch4_window7_224", {"depths": (1,), "num_heads": (3,), "window_size": 4}),
+    ],
+)
+def test_a_transformers_heat_lies_on_the_only_patch_that_differs(name, options):
+    import timm
+
+    net = seeded(lambda: timm.create_model(name, img_size=(64, 96), num_classes=2, **options))
+    for parameter_name, parameter in net.named_parameters():
+        if parameter_name.endswith(("bias", "pos_embed")):  # so that blank patches give zeros
+            nn.init.zeros_(parameter)
+    x = torch.zeros(1, 3, 64, 96)
+    x[:, :, 16:32, 64:80] = seeded(torch.randn, 3, 16, 16)
+    (heat,) = activation_maps(net.eval(), x, torch.tensor([0]), lambda logits: logits)
+    row, column = np.unravel_index(heat.argmax(), heat.shape)
+    assert heat.max() == 1 and 16 <= row < 32 and 64 <= column < 80
 
 
 def test_rows_cannot_be_drawn():

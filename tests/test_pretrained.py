@@ -94,9 +94,9 @@ def test_other_families_split_into_stages(name):
 def test_without_a_network_auto_warns_once_and_true_fails(offline):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        clf = quick().fit(*PHOTOS)
+        clf = quick(freeze=10).fit(*PHOTOS)
     assert len(caught) == 1 and "from scratch" in str(caught[0].message)
-    assert not clf.pretrained_ and clf.model_.architecture.name == "cnn"
+    assert not clf.pretrained_ and not clf.freeze_ and clf.model_.architecture.name == "cnn"
     for insisting in (quick(pretrained=True), quick("resnet18", pretrained=True), Embedder()):
         with pytest.raises(OSError, match="could not be downloaded"):
             insisting.fit(*PHOTOS)

@@ -29,7 +29,11 @@ def test_a_folder_as_people_have_it(tmp_path):
 
 @pytest.mark.parametrize(
     ("files", "message"),
-    [(["a.jpg"], r"no class folders.*a\.jpg"), (["train/a/1.jpg", "val/a/1.jpg"], "splits.*train")],
+    [
+        (["a.jpg"], r"no class folders.*a\.jpg"),
+        (["train/a/1.jpg", "test/1.jpg"], "splits.*train"),
+        (["train/a/1.jpg"], "splits"),
+    ],
 )
 def test_a_wrong_folder_says_what_was_found(files, message, tmp_path):
     touch(tmp_path, *files)

@@ -43,3 +43,7 @@ def test_outputs_are_never_broadcast():
 def test_labels_are_sent_to_the_classifier():
     with pytest.raises(ValueError, match="use Classifier"):
         quick(kind=Regressor).fit(X[:2], ["cat", "dog"])
+
+
+def test_targets_that_may_be_places_are_never_augmented_unasked():
+    assert quick(kind=Regressor, pretrained=False).fit(*striped(3, (80, 80, 3))).augment_ == ()

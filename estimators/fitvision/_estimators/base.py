@@ -21,7 +21,7 @@ from fitvision._estimators.constraints import check_parameters
 from fitvision._utils.modules import copied
 from fitvision._version import __version__
 from fitvision.checkpoint import folder, fuse_model, rotation
-from fitvision.datasets.loading import conform
+from fitvision.datasets.loading import conform, refuse_single_image
 from fitvision.datasets.samples import Samples, as_samples
 from fitvision.datasets.spec import InputSpec
 from fitvision.engine.runtime import Runtime, resolve_device
@@ -87,6 +87,8 @@ class Estimator(BaseEstimator):
         named = hasattr(X, "columns") and spec is not None and not spec.is_image
         if named:
             validate_data(self, X, reset=False, skip_check_array=True)
+        if spec is not None and spec.is_image and self.layout == "auto":
+            refuse_single_image(X, spec, name)
         samples = as_samples(X, self.layout, name, spec.shape[0] if spec else None)
         rows = isinstance(samples, np.ndarray) and samples.ndim == 2
         if rows and not named and not (spec and spec.is_image):

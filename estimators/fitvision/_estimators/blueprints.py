@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -41,12 +41,13 @@ class Blueprint:
     source: object = None
     whole: bool = False
     new_head: bool = False
+    fell_back: bool = False  # to training from scratch, when weights could not be fetched
 
     def scales(self, spec: InputSpec) -> bool:
         """Tell whether the weights bring an input scaling that suits ``spec``."""
         if self.weights is not None and self.whole:
             return len(self.weights.get("scale.mean", ())) == spec.shape[0]
-        return self.weights is not None and spec.in_unit_range
+        return self.weights is not None and spec.in_unit_range and not spec.is_dark
 
     def build(self, n_outputs: int) -> nn.Module:
         """Build the network, drawing its new weights from the global generator."""
@@ -139,6 +140,8 @@ def _input_shape(
         size = _automatic_size(model, survey.shape, dinov2_side() if from_timm else 0)
     else:
         size = tuple(image_size) if isinstance(image_size, tuple | list) else (image_size,) * 2
+    if from_timm and "dinov2" in model and min(size) < _PATCH:
+        raise ValueError(f"image_size={image_size!r} is below DINOv2's patch of {_PATCH} pixels.")
     return (channels, *map(int, size))
 
 
@@ -181,6 +184,8 @@ def draw_up(
     def shape_for(chosen: Any) -> tuple[int, ...]:
         return _input_shape(chosen, survey, image_size, dinov2_side)
 
+    if survey.opaque and isinstance(model, str):
+        survey = replace(survey, shape=(3, *survey.shape[1:]))
     if isinstance(pretrained, str) and pretrained == "auto":
         pretrained = None
     elif isinstance(pretrained, str) or hasattr(pretrained, "__fspath__"):
@@ -207,6 +212,8 @@ def draw_up(
         mend = "Connect once to fetch them, or pass a local file as pretrained='weights.pth'."
         if pretrained or not trains:
             raise backbones.WeightsUnavailableError(f"{error} {mend}") from error
-        warn(f"{error} Training {fallback!r} from scratch, which needs far more data. {mend}")
-        return Blueprint(fallback, shape_for(fallback))
+        warn(
+            f"{error} Training all of {fallback!r} from scratch, which needs far more data. {mend}"
+        )
+        return Blueprint(fallback, shape_for(fallback), fell_back=True)
     return Blueprint(model, shape_for(model), weights, "the published file")

@@ -16,7 +16,7 @@ from fitvision._estimators import blueprints, probing
 from fitvision._estimators.base import Estimator
 from fitvision._utils.seeds import derive, draw_seed, generators_restored, seeded
 from fitvision.datasets.loading import conform, in_order
-from fitvision.datasets.samples import survey
+from fitvision.datasets.samples import listed, survey
 from fitvision.datasets.spec import InputSpec
 from fitvision.datasets.stores import Placement
 from fitvision.engine.runtime import resolve_device, resolve_precision
@@ -148,6 +148,11 @@ class Embedder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
         """
         features = self._run(X, lambda model, runtime, x: as_matrix(runtime.forward(model, x)))
         return features.numpy()
+
+    def fit_transform(self, X: Any, y: Any = None) -> np.ndarray:
+        """Call :meth:`fit` and :meth:`transform` on the same X, which may be a generator."""
+        X = listed(X)
+        return self.fit(X).transform(X)
 
     @property
     def _n_features_out(self) -> int:

@@ -15,6 +15,7 @@ from torch import nn
 
 from fitvision._estimators import blueprints, identity, persistence, probing, recipes
 from fitvision._estimators.fit_data import FitData, Labelled, label_hashes
+from fitvision._estimators.frozen import varies
 from fitvision._estimators.training import Training
 from fitvision._utils.messages import warn
 from fitvision._utils.modules import copied
@@ -98,6 +99,7 @@ class Fit:
             stack.enter_context(memory_reused(est._spec.is_image and self.device.type == "cpu"))
             self.memory_left = loader.memory_limit
             self.example = next(self.data.train.read([self.data.train.rows[:2]])).inputs
+            self._warn_of_random_predictions()
             with seeded(derive(est.seed_, "network"), self.device):
                 if fresh:
                     self._build(blueprint)
@@ -179,6 +181,7 @@ class Fit:
             )
         )
         est.pretrained_ = blueprint.weights is not None
+        est._details["fell_back"] = blueprint.fell_back
         return blueprint
 
     def _validation_data(self, X_val: Any, y_val: Any) -> Labelled | None:
@@ -192,8 +195,18 @@ class Fit:
         """Give a function that shows the progress of a slow part of the set-up."""
         return functools.partial(with_bar, label=label, shown=bool(self.estimator.verbose))
 
-    def _loader(self) -> Loader:
+    def _warn_of_random_predictions(self) -> None:
         est = self.estimator
+        shared = vars(est)["transform"] is not None and isinstance(est.predict_transform, str)
+        if shared and varies(self.data.train):
+            warn(
+                "transform is random, and also runs in validation and prediction, where a "
+                "picture's result then depends on its row. Set predict_transform to its fixed "
+                "steps, or to None."
+            )
+
+    def _loader(self) -> Loader:
+        est, left = self.estimator, self.clock.remaining()
         return Loader(
             spec=est._spec,
             to=self.to,
@@ -203,6 +216,7 @@ class Fit:
             skip_unreadable=est.on_error == "skip",
             wants_digest=self.checkpoints is not None,
             watch=self.watch("reading"),
+            out_of_time=(lambda: self.clock.remaining() < left / 2) if est.max_time else None,
         )
 
     def _build(self, blueprint: blueprints.Blueprint) -> None:
@@ -219,7 +233,7 @@ class Fit:
 
     def _frozen_stages(self, n_stages: int) -> int:
         est, model = self.estimator, self.estimator.model_
-        if not isinstance(est.freeze, str):
+        if not isinstance(est.freeze, str) and not est._details["fell_back"]:
             whole_body = isinstance(est.freeze, bool | np.bool_) and est.freeze
             count = n_stages if whole_body else int(est.freeze or 0)
             if count > n_stages:
@@ -256,7 +270,7 @@ class Fit:
             kind=self.kind,
             n_samples=n,
             shape=est._spec.shape,
-            own_preprocessing=lazy or not isinstance(model, BuiltIn),
+            may_augment=est._augments_unasked and isinstance(model, BuiltIn) and not lazy,
             affordable_epochs=self.clock.remaining() / max(3.5 * self.forward_seconds * n, 1e-9),
         )
         recipe = recipes.choose(est.get_params(deep=False), situation, one_epoch=self.partial)

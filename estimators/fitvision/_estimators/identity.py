@@ -66,7 +66,8 @@ def _facts(name: str, value: Any, depth: int = 0) -> _Facts:
     elif isinstance(value, _SIMPLE):
         yield name, repr(int(value) if isinstance(value, float) and value.is_integer() else value)
     elif isinstance(value, np.ndarray | torch.Tensor):
-        yield name, "lazy" if nn.parameter.is_lazy(value) else str(digest(value))
+        lazy = isinstance(value, nn.parameter.UninitializedTensorMixin)
+        yield name, "lazy" if lazy else str(digest(value))
     elif isinstance(value, np.random.RandomState):
         yield name, f"a RandomState that gives {draw_seed(value)}"
     else:

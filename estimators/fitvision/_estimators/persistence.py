@@ -6,9 +6,11 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import torch
+from torch.nn.modules.lazy import LazyModuleMixin
 
 from fitvision._estimators.blueprints import own_module
 from fitvision._estimators.constraints import require
+from fitvision._estimators.probing import first_outputs
 from fitvision._utils.messages import unknown, warn
 from fitvision._utils.modules import copied
 from fitvision._utils.seeds import derive, generators_restored, seeded
@@ -93,6 +95,8 @@ def restore_fitted(estimator: Estimator, saved: folder.Saved) -> None:
             model = own_module(own, estimator._spec.shape, estimator._details["n_outputs"])
     dtype = torch.float64 if fitted.get("precision_") == "float64" else torch.float32
     tensors.load_exactly(model.to(dtype), saved.states[folder.NET], saved.folder / folder.NET)
+    if any(isinstance(module, LazyModuleMixin) for module in model.modules()):
+        first_outputs(model, torch.zeros(2, *estimator._spec.shape, dtype=dtype))  # settles them
     estimator.model_ = model.to(resolve_device(estimator.device)).eval()
     estimator._optimizer_state = saved.states.get(folder.OPT)
 

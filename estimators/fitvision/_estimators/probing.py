@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from fitvision._utils.modules import copied
-from fitvision.datasets.pictures import Pictures, UnreadableImageError
+from fitvision.datasets.pictures import Pictures
 from fitvision.datasets.samples import Samples
 from fitvision.datasets.spec import InputSpec
 from fitvision.engine.batch_norm import lone_sample_allowed
@@ -138,6 +138,6 @@ def _seconds_to_decode(samples: Samples) -> float:
     spec, started = InputSpec((3, 160, 160), "uint8", 255, False, True), monotonic()
     try:
         samples.read(0, spec, 0)
-    except UnreadableImageError:
+    except ValueError:  # loading reports it
         return 0.0
     return (monotonic() - started) / torch.get_num_threads()

@@ -25,7 +25,7 @@ class Situation:
     kind: str
     n_samples: int
     shape: tuple[int, ...]
-    own_preprocessing: bool  # a user's module, transform or Dataset: no automatic augmentation
+    may_augment: bool  # not for regression, nor for a user's module, transform or Dataset
     affordable_epochs: float  # what max_time is estimated to leave room for
 
 
@@ -81,7 +81,7 @@ def _rates(optimizer: str, kind: str, n: int, *, one_epoch: bool) -> tuple[float
 def _augmentation(situation: Situation, epochs: float) -> tuple[str, ...]:
     """Only colour photos are mirrored: small or grey images are often digits or text."""
     shape = situation.shape
-    if len(shape) == 1 or situation.kind in ("mlp", "head") or situation.own_preprocessing:
+    if len(shape) == 1 or situation.kind in ("mlp", "head") or not situation.may_augment:
         return ()
     if shape[1] * shape[2] > SMALL_IMAGE_PIXELS:
         return ("crop", "flip") if shape[0] == 3 else ("crop",)

@@ -47,6 +47,7 @@ class Regressor(RegressorMixin, Supervised):
 
     _saved_as: ClassVar[str] = "Regressor"
     _output_name: ClassVar[str] = "predictions"
+    _augments_unasked: ClassVar[bool] = False
 
     def partial_fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         """Train one more epoch on these samples, at a constant rate and without validation.

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 from sklearn.utils.validation import check_is_fitted
@@ -60,7 +60,8 @@ PARAMETERS = """model : str, torch.nn.Module or callable, default="auto"
         "auto" does so for the built-in CNN after a run of under 100 steps.
     augment : "auto", None, str or list of str, default="auto"
         Any of "crop", "shift", "flip", "colour", "erase" and "mixup". "auto" flips only colour
-        images above 64 × 64 pixels, and never augments for your own module or a frozen backbone.
+        images above 64 × 64 pixels. It never augments for your own module, a frozen backbone or
+        regression, whose targets may be places, sizes or angles.
     transform : callable, optional
         Applied to each picture as it is read. It gets a PIL image (an HWC array unless that is
         8-bit grey or RGB), and gives an image, an array or a tensor.
@@ -170,6 +171,8 @@ class Supervised(Estimator):
     resume: bool = False
     warm_start: bool = False
     verbose: int = 1
+
+    _augments_unasked: ClassVar[bool] = True
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)

@@ -18,6 +18,12 @@ def as_targets(y: Any, n_samples: int, names: tuple[str, str] = ("X", "y")) -> n
     """Give y as an array with one entry a sample, none of them missing."""
     if isinstance(y, list | tuple):
         y = [from_tensor(entry) for entry in y]
+        sizes = {len(entry) for entry in y if isinstance(entry, list | tuple)}
+        if len(sizes) > 1 or any(isinstance(entry, set) for entry in y):
+            raise ValueError(
+                f"The rows of {names[1]} are sets, or differ in length. For several labels a "
+                "sample, encode them with sklearn.preprocessing.MultiLabelBinarizer."
+            )
         gaps = [row for row, entry in enumerate(y) if isinstance(entry, float) and entry != entry]
         y = np.array(y, dtype=object) if gaps else y  # or NaN among strings would become "nan"
     array = y.toarray() if sparse.issparse(y) else np.asarray(from_tensor(y))

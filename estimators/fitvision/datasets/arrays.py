@@ -46,6 +46,12 @@ def as_nchw(array: np.ndarray, layout: str, channels: int | None = None) -> np.n
     return array if layout == "NCHW" else array.transpose(0, 3, 1, 2)
 
 
+def is_opaque(pixels: np.ndarray, axis: int) -> bool:
+    """Tell whether these are 8-bit RGBA pixels with no transparency."""
+    rgba = pixels.dtype == np.uint8 and pixels.ndim > 2 and pixels.shape[axis] == 4
+    return rgba and int(np.moveaxis(pixels, axis, 0)[3].min()) == 255
+
+
 def chunks_of(array: np.ndarray) -> list[slice]:
     """Split the samples into runs small enough to convert or copy."""
     step = max(1, _CHUNK_VALUES // max(array[:1].size, 1))

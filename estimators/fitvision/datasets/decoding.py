@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import os
+import struct
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps
+from PIL import ExifTags, Image
 
 MAX_PIXELS = 500_000_000
 # Formats that hand the file to another program, such as EPS, are left out on purpose.
@@ -19,7 +20,16 @@ SUFFIXES = (
     *(".gif", ".ppm", ".pgm", ".pbm"),
 )
 _LUMA = np.array([0.299, 0.587, 0.114], np.float32)
-_giant = threading.Lock()
+_TO_UPRIGHT = {
+    2: "FLIP_LEFT_RIGHT",
+    3: "ROTATE_180",
+    4: "FLIP_TOP_BOTTOM",
+    5: "TRANSPOSE",
+    6: "ROTATE_270",
+    7: "TRANSVERSE",
+    8: "ROTATE_90",
+}
+_giant, _loading = threading.Lock(), threading.Lock()
 
 
 def is_path(item: Any) -> bool:
@@ -41,18 +51,29 @@ def opened(path: str | os.PathLike[str]) -> Iterator[Image.Image]:
                 break
         else:
             raise ValueError("not a JPEG, PNG, BMP, WebP, TIFF, GIF or PPM image")
-        if image.width * image.height > MAX_PIXELS:
-            raise ValueError(
-                f"{image.width} × {image.height} is over the limit of {MAX_PIXELS:,} pixels"
-            )
+        _check_size(image)
         yield image
+
+
+def _check_size(image: Image.Image) -> None:
+    if image.width * image.height > MAX_PIXELS:
+        raise ValueError(
+            f"{image.width} × {image.height} is over the limit of {MAX_PIXELS:,} pixels"
+        )
+
+
+def _orientation(image: Image.Image) -> int:
+    try:
+        return int(image.getexif().get(ExifTags.Base.Orientation, 1))
+    except (SyntaxError, ValueError, TypeError, OSError, struct.error):  # the pixels may be fine
+        return 1
 
 
 def is_sideways(image: Image.Image) -> bool:
     """Tell whether turning the image upright swaps the width and height that it reports."""
     if image.format == "TIFF" or (image.format == "PNG" and "exif" not in image.info):
         return False  # TIFF reports its upright size; asking a PNG would decode it
-    return image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
+    return _orientation(image) in (5, 6, 7, 8)
 
 
 def read_file(path: str | os.PathLike[str], size: tuple[int, int] | None) -> np.ndarray:
@@ -71,11 +92,25 @@ def read_file(path: str | os.PathLike[str], size: tuple[int, int] | None) -> np.
                 Image.MAX_IMAGE_PIXELS = limit
 
 
+def read_image(image: Image.Image) -> np.ndarray:
+    """Decode a PIL image of the user's, which may not be loaded yet."""
+    _check_size(image)
+    with _loading:  # one lazy image may stand in X twice
+        unread, name = bool(getattr(image, "tile", None)), getattr(image, "filename", "")
+        if unread and getattr(image, "fp", None) is None:
+            raise ValueError("its file was closed before it was read; pass the path instead")
+        # Pillow maps an uncompressed TIFF into memory, and then loses its orientation.
+        if unread and image.format == "TIFF" and image.tell() == 0 and os.path.isfile(name):
+            return read_file(name, None)
+        image.load()
+    return to_array(image)
+
+
 def to_array(image: Image.Image) -> np.ndarray:
     """Give upright grey or RGB pixels, on white where transparent, at the file's own depth."""
     image.load()
-    if image.getexif().get(ExifTags.Base.Orientation, 1) != 1:
-        image = ImageOps.exif_transpose(image)
+    if turn := _TO_UPRIGHT.get(_orientation(image)):
+        image = image.transpose(Image.Transpose[turn])
     if image.mode.startswith(("I", "F")):
         deep = np.asarray(image)
         return deep.astype(deep.dtype.newbyteorder("="), copy=False)[:, :, None]

@@ -69,7 +69,8 @@ def load_image_folder(dir: str | os.PathLike[str]) -> tuple[np.ndarray, np.ndarr
     entries = _visible(root)
     folders = [entry for entry in entries if entry.is_dir()]
     splits = [f.name for f in folders if f.name.lower() in _SPLITS]
-    if len(splits) > 1 and any(path.is_dir() for path in _visible(root / splits[0])):
+    nested = any(path.is_dir() for split in splits for path in _visible(root / split))
+    if nested and (len(splits) > 1 or len(folders) == 1):
         first = min(splits, key=lambda name: not name.lower().startswith("train"))
         raise ValueError(
             f"{root} holds splits ({first_few(splits)}), not classes. Load each on its own, as in "

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,14 +14,27 @@ import torch
 from torch import Tensor
 
 from fitvision._utils.messages import warn
-from fitvision._utils.seeds import generators_restored
+from fitvision._utils.seeds import derive, generators_restored
 from fitvision.datasets import stores
 from fitvision.datasets.arrays import chunks_of
-from fitvision.datasets.pictures import Pictures, UnreadableImageError, unreadable
+from fitvision.datasets.errors import UnreadableImageError, unreadable
+from fitvision.datasets.pictures import Pictures
 from fitvision.datasets.samples import Samples
 from fitvision.datasets.spec import InputSpec
 
 _AT_ONCE = 256  # pictures decoded ahead of their use
+
+
+def refuse_single_image(X: Any, spec: InputSpec, name: str) -> None:
+    """Keep one colour picture from being taken for many grey ones."""
+    shape = tuple(getattr(X, "shape", ()))
+    if len(shape) == 3 and (
+        (shape[2] <= 4 and shape[1:] != spec.size) or shape[0] == spec.shape[0] > 1
+    ):
+        raise ValueError(
+            f"{name} has shape {shape}, which looks like one image. Pass [image]; or if these are "
+            f"{shape[0]} grey images, set layout='NHW'."
+        )
 
 
 def conform(samples: Samples, spec: InputSpec, name: str) -> Samples:
@@ -31,7 +45,13 @@ def conform(samples: Samples, spec: InputSpec, name: str) -> Samples:
                 f"{name} holds images, but the model was fitted on rows of {spec.shape[0]} "
                 f"features. Give {name} as rows, or fit on images."
             )
-        if isinstance(samples, Pictures) or samples.shape[1:] == spec.shape:
+        if isinstance(samples, Pictures):
+            if spec.family == "float" and not spec.in_unit_range and samples.is_encoded(0):
+                with suppress(UnreadableImageError):
+                    if samples[np.arange(1)].survey().family == "uint8":
+                        spec.warn_of_other_scale("8-bit pictures")
+            return samples
+        if samples.shape[1:] == spec.shape:
             return samples
         channels = samples.shape[1]
         if channels != spec.shape[0] and (channels > 4 or spec.shape[0] not in (1, 3)):
@@ -48,7 +68,9 @@ def conform(samples: Samples, spec: InputSpec, name: str) -> Samples:
     return samples
 
 
-def decoded(pictures: Pictures, spec: InputSpec) -> Iterator[np.ndarray | UnreadableImageError]:
+def decoded(
+    pictures: Pictures, spec: InputSpec, order: Sequence[int] | None = None, at_once: int = _AT_ONCE
+) -> Iterator[np.ndarray | UnreadableImageError]:
     """Read each picture in order, giving the error in place of one that cannot be read."""
 
     def attempt(index: int) -> np.ndarray | UnreadableImageError:
@@ -58,15 +80,16 @@ def decoded(pictures: Pictures, spec: InputSpec) -> Iterator[np.ndarray | Unread
             return UnreadableImageError(str(error))  # without the traceback and its pixels
 
     n = len(pictures)
+    order = range(n) if order is None else order
     if pictures.runs_user_code or n == 1:
         with generators_restored():
-            yield from map(attempt, range(n))
+            yield from map(attempt, order)
         return
     # Pillow releases the interpreter lock. Decoding in rounds, not behind the network, keeps the
     # threads from fighting torch's for the cores.
     with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-        for start in range(0, n, _AT_ONCE):
-            yield from list(pool.map(attempt, range(start, min(start + _AT_ONCE, n))))
+        for start in range(0, n, at_once):
+            yield from list(pool.map(attempt, order[start : start + at_once]))
 
 
 def in_order(
@@ -118,12 +141,18 @@ class Loader:
     skip_unreadable: bool
     wants_digest: bool
     watch: Callable[[Iterable[Any], int], Iterable[Any]]
+    out_of_time: Callable[[], bool] | None = None
     opened: list[stores.Store] = field(default_factory=list)
 
     def load(self, samples: Samples, name: str = "X") -> Loaded:
         """Check ``samples`` and give their store."""
         samples = conform(samples, self.spec, name)
-        loaded = self._pictures(samples) if isinstance(samples, Pictures) else self._array(samples)
+        if isinstance(samples, Pictures):
+            # A hash must cover every picture, and a validation score every sample.
+            may_stop = name == "X" and not self.wants_digest
+            loaded = self._pictures(samples, self.out_of_time if may_stop else None)
+        else:
+            loaded = self._array(samples)
         self.memory_limit -= loaded.resident_bytes
         self.opened.append(loaded.store)
         return loaded
@@ -133,6 +162,22 @@ class Loader:
         while self.opened:
             self.opened.pop().close()
 
+    def _in_time(
+        self, pictures: Pictures, out_of_time: Callable[[], bool]
+    ) -> Iterator[tuple[int, np.ndarray | UnreadableImageError]]:
+        """Read pictures in a random order, for as long as there is time."""
+        order = np.random.default_rng(derive(self.seed, "reading")).permutation(len(pictures))
+        at_once = 4 * torch.get_num_threads()
+        results = decoded(pictures, self.spec, order.tolist(), at_once)
+        for done, pair in enumerate(zip(order.tolist(), results, strict=True), 1):
+            yield pair
+            if done % at_once == 0 and done < len(order) and out_of_time():
+                warn(
+                    f"max_time leaves time to read only {done} of the {len(order)} pictures, so "
+                    "the others are left out. Raise max_time to train on them all."
+                )
+                return
+
     def _array(self, array: np.ndarray) -> Loaded:
         digest = hashlib.sha256()
         for chunk in chunks_of(array) if self.wants_digest else ():
@@ -140,14 +185,19 @@ class Loader:
         store = stores.Resident(array, self.spec.divisor_for(array), self.to, upload=True)
         return Loaded(store, np.arange(len(array)), digest.hexdigest())
 
-    def _pictures(self, pictures: Pictures) -> Loaded:
+    def _pictures(self, pictures: Pictures, out_of_time: Callable[[], bool] | None) -> Loaded:
         dtype, n = stores.storage_dtype(self.spec), len(pictures)
         shape = (n, *self.spec.size, self.spec.shape[0])
         n_bytes = int(np.prod(shape)) * np.dtype(dtype).itemsize
         streams = pictures.runs_user_code or n_bytes > self.memory_limit
         kept = None if streams else np.zeros(shape, dtype)
         digest, readable, problems = hashlib.sha256(), [], []
-        for index, result in enumerate(self.watch(decoded(pictures, self.spec), n)):
+        results = (
+            self._in_time(pictures, out_of_time)
+            if out_of_time
+            else enumerate(decoded(pictures, self.spec))
+        )
+        for index, result in self.watch(results, n):
             if isinstance(result, UnreadableImageError):
                 problems.append(str(result))
                 continue
@@ -167,4 +217,4 @@ class Loader:
         else:
             divisor = 255 if dtype is np.uint8 else 1
             store = stores.Resident(kept.transpose(0, 3, 1, 2), divisor, self.to, upload=True)
-        return Loaded(store, np.array(readable), digest.hexdigest(), 0 if streams else n_bytes)
+        return Loaded(store, np.sort(readable), digest.hexdigest(), 0 if streams else n_bytes)

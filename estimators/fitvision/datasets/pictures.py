@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -12,36 +11,14 @@ import numpy as np
 from PIL import Image
 from torch import Tensor
 
-from fitvision._utils.messages import first_few
 from fitvision._utils.seeds import derive, generators_restored, seeded
 from fitvision.datasets import decoding
-from fitvision.datasets.arrays import as_nchw, from_tensor, real
+from fitvision.datasets.arrays import as_nchw, from_tensor, is_opaque, real
+from fitvision.datasets.errors import UnreadableImageError, unreadable
 from fitvision.datasets.spec import InputSpec, family_of
 from fitvision.datasets.torch_datasets import DatasetInputs
 
 _SURVEYED = 64
-_loading = threading.Lock()
-
-
-class UnreadableImageError(ValueError, OSError):
-    """Pictures are missing or cannot be decoded.
-
-    Examples
-    --------
-    >>> from fitvision import Classifier
-    >>> from fitvision.datasets import UnreadableImageError
-    >>> try:
-    ...     Classifier().fit(["gone.jpg", "lost.jpg"], [0, 1])
-    ... except UnreadableImageError as error:
-    ...     print(str(error).splitlines()[1].strip())
-    gone.jpg (sample 0): no such file
-    """
-
-
-def unreadable(problems: list[str], total: int) -> str:
-    """List the first few pictures that cannot be read, and count them."""
-    lines = first_few(problems, "\n  ")
-    return f"{len(problems)} of {total} pictures cannot be read:\n  {lines}\n"
 
 
 @dataclass(frozen=True)
@@ -52,6 +29,7 @@ class Survey:
     family: str
     lowest: float
     highest: float
+    opaque: bool = False  # RGBA whose alpha says nothing
 
 
 @dataclass(frozen=True)
@@ -73,6 +51,11 @@ class Pictures:
         """Whether reading a picture may draw random numbers, and differ each time."""
         return self.transform is not None or isinstance(self.items, DatasetInputs)
 
+    def is_encoded(self, index: int) -> bool:
+        """Tell whether this picture is a file or a PIL image, whose format fixes its scale."""
+        item = None if self.runs_user_code else self.items[index]
+        return decoding.is_path(item) or isinstance(item, Image.Image)
+
     def holds_rows(self) -> bool:
         """Tell whether a Dataset's inputs are feature rows after all."""
         with generators_restored(), suppress(OSError):  # reading it for real reports that
@@ -82,14 +65,15 @@ class Pictures:
     def read(self, index: int, spec: InputSpec, seed: int) -> np.ndarray:
         """Give (H, W, C) pixels that fit ``spec``: uint8, or float32 already divided."""
         pixels = self._raw(index, spec.size, seed)
+        if pixels.dtype != np.uint8:
+            if not np.isfinite(pixels).all():
+                raise self._problem(index, None, ValueError("it contains NaN or infinity"))
+            divisor = spec.divisor_for(pixels, from_file=self.is_encoded(index))
+            pixels = pixels.astype(np.float32) / np.float32(divisor)
         try:
-            if pixels.dtype != np.uint8:
-                pixels = pixels.astype(np.float32) / np.float32(spec.divisor_for(pixels))
-                if not np.isfinite(pixels).all():
-                    raise ValueError("it contains NaN or infinity")
             pixels = decoding.convert_channels(pixels, spec.shape[0])
         except ValueError as error:
-            raise self._problem(index, None, error) from None
+            raise ValueError(f"Sample {index} does not suit the model: {error}.") from None
         return decoding.resize(pixels, spec.size)
 
     def _raw(self, index: int, size: tuple[int, int] | None, seed: int) -> np.ndarray:
@@ -118,9 +102,7 @@ class Pictures:
             if decoding.is_path(item):
                 return decoding.read_file(item, size)
             if isinstance(item, Image.Image):
-                with _loading:  # one lazy image may stand in X twice
-                    item.load()
-                return decoding.to_array(item)
+                return decoding.read_image(item)
             array = np.asarray(from_tensor(item))
             if array.ndim not in (2, 3) or not array.size:
                 what = f"shape {array.shape}" if array.ndim else repr(item)
@@ -152,7 +134,9 @@ class Pictures:
         height, width = (sorted(k.shape[axis] for k in looks)[len(looks) // 2] for axis in (1, 2))
         deep = [look for look in looks if look.family != "uint8"] or looks
         lowest, highest = min(k.lowest for k in deep), max(k.highest for k in deep)
-        return Survey((channels, height, width), deep[0].family, lowest, highest)
+        return Survey(
+            (channels, height, width), deep[0].family, lowest, highest, all(k.opaque for k in looks)
+        )
 
     def _look_at(self, indices: list[int]) -> tuple[list[Survey], list[str]]:
         looks, problems = [], []
@@ -180,4 +164,6 @@ class Pictures:
         height, width, channels = pixels.shape
         finite = np.nan_to_num(pixels, posinf=0, neginf=0)
         span = float(finite.min()), float(finite.max())
-        return Survey((channels, height, width), family_of(pixels.dtype), *span)
+        return Survey(
+            (channels, height, width), family_of(pixels.dtype), *span, is_opaque(pixels, 2)
+        )

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sized
+from collections.abc import Iterator, Sized
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,8 @@ from sklearn.utils import check_array
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
-from fitvision.datasets.arrays import as_nchw, check_finite, from_tensor, real
+from fitvision._utils.messages import warn
+from fitvision.datasets.arrays import as_nchw, check_finite, from_tensor, is_opaque, real
 from fitvision.datasets.decoding import SUFFIXES, is_path
 from fitvision.datasets.pictures import Pictures, Survey
 from fitvision.datasets.spec import family_of
@@ -36,8 +37,18 @@ def _looks_like_file(item: Any) -> bool:
     return is_path(item) and str(item).lower().endswith(SUFFIXES)
 
 
+def listed(X: Any) -> Any:
+    """Turn a generator, such as ``Path.glob()``, into a list, so that it can be read twice."""
+    return list(X) if isinstance(X, Iterator) else X
+
+
 def labels_within(X: Any) -> np.ndarray | None:
     """Give the labels that X itself carries, if it is a Dataset or a list of its items."""
+    if _are_pairs(X):
+        warn(
+            "X is a list of a Dataset's items. If a search made it, that read every picture and "
+            "did not stratify: pass it `*fitvision.datasets.from_dataset(dataset)` instead."
+        )
     return labels_of(X) if isinstance(X, Dataset) or _are_pairs(X) else None
 
 
@@ -55,6 +66,8 @@ def as_samples(X: Any, layout: str, name: str = "X", channels: int | None = None
     elif not (isinstance(X, Sized) or hasattr(X, "__array__")) and hasattr(X, "__iter__"):
         X = list(X)  # a generator, such as Path.glob()
     X = from_tensor(X)
+    if isinstance(X, list | tuple) and not X:
+        raise ValueError(f"{name} has no samples. If it came from a generator, that was used up.")
     if isinstance(X, DatasetInputs) and len(X):
         lazy = Pictures(X, layout)
         if not lazy.holds_rows():
@@ -70,6 +83,8 @@ def as_samples(X: Any, layout: str, name: str = "X", channels: int | None = None
 def _stacked(X: Any, name: str) -> Any:
     """Stack a sequence whose items agree in shape and dtype; else give it as a 1-D array."""
     if hasattr(X, "columns"):
+        if X.shape[1] > 1 and len(X) and any(map(_looks_like_file, np.asarray(X[:1])[0])):
+            raise ValueError(f"{name} has paths among other columns. Pass that column alone.")
         column = np.asarray(X)[:, 0] if X.shape[1] == 1 and len(X) else None
         return column if column is not None and _holds_pictures(column) else X
     if not isinstance(X, list | tuple):
@@ -123,7 +138,7 @@ def survey(samples: Samples) -> Survey:
     if isinstance(samples, Pictures):
         return samples.survey()
     span = float(samples.min()), float(samples.max())
-    return Survey(samples.shape[1:], family_of(samples.dtype), *span)
+    return Survey(samples.shape[1:], family_of(samples.dtype), *span, is_opaque(samples, 1))
 
 
 def with_transform(samples: Samples, transform: Any) -> Samples:

@@ -58,33 +58,48 @@ class InputSpec:
         return len(self.shape) == 3
 
     @property
+    def is_dark(self) -> bool:
+        """Whether deep data fill little of their dtype's range, as 12 bits of 16 do."""
+        return self.divisor > 255 and self.highest < self.divisor / 4
+
+    @property
     def size(self) -> tuple[int, int]:
         """(height, width)."""
         return self.shape[1], self.shape[2]
 
-    def divisor_for(self, values: np.ndarray) -> float:
+    def divisor_for(self, values: np.ndarray, *, from_file: bool = False) -> float:
         """Choose the divisor that puts ``values`` on the scale of the training data."""
         family = family_of(values.dtype)
-        if family == self.family or not (self.is_image or self.literal):
+        if family == self.family and (family == "uint8" or self.literal or not self.is_image):
             return self.divisor
-        if family == "integer" and not self.is_image:
+        if not self.is_image and (family == "integer" or not self.literal):
             return self.divisor
+        if from_file and values.dtype == np.uint16:
+            return self.divisor if self.family == "integer" else 65535.0
         highest = float(values.max())
         if self.literal and family != "integer":
             divisor = 255.0 if family == "uint8" else 1.0
             if highest > 0 and (highest / divisor <= 4) != (self.highest / self.divisor <= 4):
-                warn(
-                    f"X is {values.dtype} and fit got {self.family} values, so your module sees "
-                    "the two on different scales: uint8 is divided by 255, and floats are not. "
-                    "Give X in the form that fit got."
-                )
+                self.warn_of_other_scale(str(values.dtype))
             return divisor
-        # The same numbers in another dtype mean the same, unless their range rules that out.
+        # The same numbers mean the same in any dtype, unless their range rules that out.
         if not self.in_unit_range:
             return self.divisor
         if family == "uint8":
             return self.divisor if max(highest, self.highest) <= 1 else 255.0
-        fractions = family == "float" and self.highest > 4 >= highest and (values % 1).any()
-        if fractions or (family == "float" and highest <= 1 and self.highest > 4):
-            return 1.0
-        return self.divisor if highest <= 4 * self.divisor else _full_scale(family, highest)
+        if family == "float" and self.highest > 4 >= highest:
+            fractions = (values % 1).any() and (highest <= 1 or self.family != "float")
+            if fractions or (highest <= 1 and self.family != "float"):
+                return 1.0
+        eight_bit = values.dtype != np.uint16 and highest <= 255 and self.highest > 4096
+        if eight_bit or highest > 4 * max(self.divisor, self.highest):
+            return _full_scale(family, highest)
+        return self.divisor
+
+    def warn_of_other_scale(self, given: str) -> None:
+        """Warn that X, which is ``given``, cannot be brought to the training data's scale."""
+        warn(
+            f"X is {given} and fit got {self.family} values of up to {self.highest:.3g}, so the "
+            "network sees the two on different scales: 8-bit pixels are divided by 255, and "
+            "floats are not. Give X in the form that fit got."
+        )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,9 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, Tenso
 
 from fitvision._utils.seeds import generators_restored
 from fitvision.datasets.arrays import from_tensor
+from fitvision.datasets.errors import UnreadableImageError, unreadable
+
+_LABELS_TRIED = 1000
 
 
 class DatasetInputs:
@@ -64,11 +68,26 @@ def labels_of(dataset: Any) -> np.ndarray | None:
     with generators_restored():  # reading an item may run a random transform
         listed = _listed_labels(dataset)
         if listed is None:
-            first = dataset[0]
-            if not isinstance(first, tuple | list) or len(first) < 2:
-                return None
-            listed = [dataset[index][1] for index in range(len(dataset))]
-    return np.asarray([from_tensor(label) for label in listed])
+            listed = _read_labels(dataset)
+    return None if listed is None else np.asarray([from_tensor(label) for label in listed])
+
+
+def _read_labels(dataset: Any) -> list[Any] | None:
+    labels, problems = [], []
+    for index in range(len(dataset)):
+        try:
+            item = dataset[index]
+        except OSError as error:
+            problems.append(f"sample {index}: {error}")
+            continue
+        if not isinstance(item, tuple | list) or len(item) < 2:
+            return None
+        labels.append(item[1])
+    if problems:
+        raise UnreadableImageError(
+            unreadable(problems, len(dataset)) + "Mend them; or to skip them, pass y as well."
+        )
+    return labels
 
 
 def _is_stock(dataset: Any, name: str) -> bool:
@@ -88,13 +107,14 @@ def _listed_labels(dataset: Any) -> list[Any] | None:
     listed = [convert(label) if convert else label for label in labels]
     if _is_stock(dataset, "ImageFolder") or _is_stock(dataset, "XYDataset"):
         return listed
-    # A user's class may give other labels than its `targets`: believe those only if ends agree.
-    ends = {index: dataset[index] for index in (0, len(listed) - 1)}
-    agree = all(
-        isinstance(item, tuple | list) and np.array_equal(item[1], listed[index])
-        for index, item in ends.items()
-    )
-    return listed if agree else None
+    # A user's class may give other labels than its `targets`: try an item of each label.
+    examples = {repr(from_tensor(label)): index for index, label in enumerate(listed)}
+    for index in (0, *list(examples.values())[:_LABELS_TRIED]):
+        with suppress(OSError):  # fit reports an unreadable picture
+            item = dataset[index]
+            if not (isinstance(item, tuple | list) and np.array_equal(item[1], listed[index])):
+                return None
+    return listed
 
 
 def from_dataset(dataset: Dataset[Any]) -> tuple[Any, np.ndarray | None]:

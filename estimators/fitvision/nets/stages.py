@@ -119,7 +119,10 @@ class Remainder:
         for n_blank in (0, 1):  # not every forward can take an empty batch
             remainder = cls(model, start, torch.zeros_like(x[:n_blank]))
             with suppress(Exception):
-                outputs = remainder(input_of(model, start, x))
+                features = input_of(model, start, x)
+                if not isinstance(features, Tensor) or len(features) != len(x):
+                    return None
+                outputs = remainder(features)
                 if outputs.shape == expected.shape and torch.allclose(outputs, expected):
                     return remainder
         return None

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from contextlib import ExitStack
-from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -15,53 +14,57 @@ from fitvision._utils.modules import copied
 from fitvision.plotting.grid import PictureGrid, as_batch, image_samples, viewable
 from fitvision.tasks.outputs import as_matrix
 
-_LEAST_CELLS = 16
+_LEAST_CELLS, _EXTRA_TOKENS = 16, 8
+_SPATIAL = (nn.Conv2d, nn.BatchNorm2d, nn.ReLU, nn.SiLU)
 
 
-def _as_maps(values: Tensor, grid: tuple[int, ...] | None) -> Tensor:
-    """Give (N, C, H, W), laying a transformer's patch tokens out on their grid."""
-    if values.ndim == 4 or grid is None:
-        return values
-    return values[:, -grid[0] * grid[1] :].transpose(1, 2).unflatten(2, grid)
+def _is_channels_last(layer: nn.Module, values: Tensor) -> bool:
+    return isinstance(layer, nn.LayerNorm) and values.shape[3:] == layer.normalized_shape
+
+
+def _as_maps(layer: nn.Module, values: Tensor, grid: tuple[int, ...]) -> Tensor | None:
+    """Give a layer's values as (N, C, H, W), laying a transformer's tokens out on ``grid``."""
+    if values.ndim == 4:
+        return values.permute(0, 3, 1, 2) if _is_channels_last(layer, values) else values
+    if values.ndim == 3 and grid and 0 <= values.shape[1] - grid[0] * grid[1] <= _EXTRA_TOKENS:
+        return values[:, -grid[0] * grid[1] :].transpose(1, 2).unflatten(2, grid)
+    return None
+
+
+def _covers(maps: Tensor | None, x: Tensor) -> bool:
+    """Tell whether ``maps`` lie over the images ``x``, with enough cells to show anything."""
+    if maps is None or len(maps) != len(x) or maps[0, 0].numel() < _LEAST_CELLS:
+        return False
+    down, across = x.shape[2] / maps.shape[2], x.shape[3] / maps.shape[3]
+    return min(down, across) >= 0.5 and max(down, across) < 1.6 * min(down, across)
 
 
 def activation_maps(model: nn.Module, x: Tensor, columns: Tensor, logits_of: Any) -> Tensor:
     """Give (N, H, W) in 0…1: where the last spatial layer speaks for each image's class."""
-    outputs: list[Tensor] = []
-
-    def keep(module: nn.Module, inputs: Any, output: Any, *, tokens: bool) -> None:
-        if isinstance(output, Tensor) and output.requires_grad:
-            cells = isinstance(module, nn.Conv2d | nn.BatchNorm2d | nn.ReLU | nn.SiLU)
-            if (tokens and output.ndim == 3) or (cells and output.ndim == 4):
-                outputs.append(output)
-
+    seen: list[tuple[nn.Module, Tensor]] = []
+    # Of a transformer's tokens, those that enter attention tell what it looks at.
+    attending = {m for name, m in model.named_modules() if name.endswith("norm1")}
     with ExitStack() as hooks, torch.enable_grad():
-        for name, module in model.named_modules():
-            if not any(module.children()):
-                # Of a transformer's tokens, those entering attention tell what is looked at.
-                kept = partial(keep, tokens=name.endswith("norm1"))
-                hooks.enter_context(module.register_forward_hook(kept))
+        for module in model.modules():
+            if module in attending or isinstance(module, _SPATIAL):
+                hook = module.register_forward_hook(lambda m, _, out: seen.append((m, out)))
+                hooks.enter_context(hook)
         logits = logits_of(as_matrix(model(x.requires_grad_())))
         # Evidence for the class over the others; what all classes share says nothing.
         contrast = logits - logits.mean(1, keepdim=True) if logits.shape[1] > 1 else logits
         evidence = contrast.gather(1, columns[:, None]).sum()
-        spatial = [t for t in outputs if t.ndim == 4 and t.shape[2:] != x.shape[2:]]
-        grid = tuple(spatial[0].shape[2:]) if spatial else None
-        for candidate in reversed(outputs):
-            tokens = candidate.ndim == 3 and grid and candidate.shape[1] >= grid[0] * grid[1]
-            if tokens or (candidate.ndim == 4 and candidate[0, 0].numel() >= _LEAST_CELLS):
-                (gradient,) = torch.autograd.grad(
-                    evidence, candidate, retain_graph=True, allow_unused=True
-                )
-                if gradient is not None and _as_maps(gradient, grid).any():
-                    break
-        else:
-            raise ValueError("A heat map needs a layer with a grid of features, and none has one.")
-    # Gradients are applied cell by cell, which also holds for a head that does not pool.
-    shares = _as_maps(gradient * candidate.detach(), grid)
-    heat = (shares.relu() if tokens else shares).sum(1, keepdim=True)
-    heat = F.interpolate(heat.relu(), x.shape[2:], mode="bilinear")[:, 0]
-    return heat / heat.amax((1, 2), keepdim=True).clamp(min=1e-30)
+        grid = next((out.shape[2:] for _, out in seen if out.ndim == 4), ())
+        for layer, values in reversed(seen):
+            if not (values.requires_grad and _covers(_as_maps(layer, values, grid), x)):
+                continue
+            (slope,) = torch.autograd.grad(evidence, values, retain_graph=True, allow_unused=True)
+            # Cell by cell, which also holds for a head that does not pool.
+            shares = None if slope is None else _as_maps(layer, slope * values.detach(), grid)
+            if shares is not None and shares.any():
+                heat = (shares.relu() if layer in attending else shares).sum(1, keepdim=True)
+                heat = F.interpolate(heat.relu(), x.shape[2:], mode="bilinear")[:, 0]
+                return heat / heat.amax((1, 2), keepdim=True).clamp(min=1e-30)
+    raise ValueError("A heat map needs a layer with a grid of features, and none has one.")
 
 
 class ActivationMapDisplay(PictureGrid):
@@ -112,7 +115,7 @@ class ActivationMapDisplay(PictureGrid):
         ax : matplotlib Axes, optional
             The area to draw in.
         """
-        samples, classes = image_samples(estimator, X), estimator.classes_.tolist()
+        samples, classes = image_samples(estimator, X, classifier=True), estimator.classes_.tolist()
         if label is not None and label not in classes:
             raise ValueError(f"label={label!r} is not in classes_, {classes}.")
         x = as_batch(estimator, samples, np.arange(min(n_images, len(samples))))

@@ -25,11 +25,13 @@ def pyplot() -> Any:
     return optional_import("matplotlib.pyplot", "plot")
 
 
-def image_samples(estimator: Estimator, X: Any) -> Samples:
+def image_samples(estimator: Estimator, X: Any, *, classifier: bool = False) -> Samples:
     """Check that ``estimator`` was fitted on images, and give X as it would predict on it."""
     if hasattr(estimator, "steps"):
         raise TypeError("Pass the pipeline's last step, and X as the earlier steps give it.")
     check_is_fitted(estimator)
+    if classifier and not hasattr(estimator, "classes_"):
+        raise TypeError(f"This plot is for a Classifier, not a {type(estimator).__name__}.")
     if not estimator._spec.is_image:
         raise ValueError("This plot shows images, and the model was fitted on feature rows.")
     return estimator._samples_to_predict(X)

@@ -6,6 +6,7 @@ from typing import Any, Self
 
 import numpy as np
 import torch
+from sklearn.utils.multiclass import unique_labels
 
 from fitvision._estimators.constraints import require
 from fitvision._estimators.targets import as_targets
@@ -13,7 +14,7 @@ from fitvision._utils.seeds import generators_restored
 from fitvision.datasets.augment import Augmentation
 from fitvision.datasets.loading import conform
 from fitvision.datasets.pictures import Pictures
-from fitvision.datasets.samples import with_transform
+from fitvision.datasets.samples import listed, with_transform
 from fitvision.datasets.stores import Placement, Streamed
 from fitvision.plotting.grid import PictureGrid, as_batch, image_samples, viewable
 from fitvision.structures import Batch
@@ -133,7 +134,8 @@ class MistakesDisplay(PictureGrid):
         ax : matplotlib Axes, optional
             The area to draw in.
         """
-        samples = image_samples(estimator, X)
+        X = listed(X)
+        samples = image_samples(estimator, X, classifier=True)
         truth = estimator._check_targets(as_targets(estimator._truth(X, y), len(samples)))
         probabilities, classes = estimator.predict_proba(X), estimator.classes_
         if truth.ndim == 2:
@@ -143,6 +145,7 @@ class MistakesDisplay(PictureGrid):
             actual = np.char.add(np.where(present, "", "no "), column.astype(str))
             predicted = np.char.add(np.where(present, "no ", ""), column.astype(str))
         else:
+            unique_labels(truth, classes)  # refuses numbers for a model fitted on names
             actual, predicted = truth, classes[probabilities.argmax(1)]
             wrong, confidence = actual != predicted, probabilities.max(1)
         order = np.argsort(-confidence, kind="stable")

@@ -1,0 +1,24 @@
+"""Reporting pictures that cannot be read."""
+
+from fitvision._utils.messages import first_few
+
+
+class UnreadableImageError(ValueError, OSError):
+    """Pictures are missing or cannot be decoded.
+
+    Examples
+    --------
+    >>> from fitvision import Classifier
+    >>> from fitvision.datasets import UnreadableImageError
+    >>> try:
+    ...     Classifier().fit(["gone.jpg", "lost.jpg"], [0, 1])
+    ... except UnreadableImageError as error:
+    ...     print(str(error).splitlines()[1].strip())
+    gone.jpg (sample 0): no such file
+    """
+
+
+def unreadable(problems: list[str], total: int) -> str:
+    """List the first few pictures that cannot be read, and count them."""
+    lines = first_few(problems, "\n  ")
+    return f"{len(problems)} of {total} pictures cannot be read:\n  {lines}\n"
