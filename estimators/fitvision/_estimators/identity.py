@@ -66,7 +66,7 @@ def _facts(name: str, value: Any, depth: int = 0) -> _Facts:
     elif isinstance(value, _SIMPLE):
         yield name, repr(int(value) if isinstance(value, float) and value.is_integer() else value)
     elif isinstance(value, np.ndarray | torch.Tensor):
-        lazy = isinstance(value, nn.parameter.UninitializedTensorMixin)
+        lazy = isinstance(value, nn.UninitializedParameter | nn.UninitializedBuffer)
         yield name, "lazy" if lazy else str(digest(value))
     elif isinstance(value, np.random.RandomState):
         yield name, f"a RandomState that gives {draw_seed(value)}"

@@ -26,8 +26,8 @@ FUSE_FROM = 32  # samples; for fewer, making the fused copy takes longer than it
 
 
 def batch_size_for(spec: InputSpec, device: torch.device) -> int:
-    """Choose a batch whose activations stay near the processor's cache, or fill a GPU."""
-    pixels = 1 << 18 if device.type == "cpu" else 1 << 22
+    """Choose a batch by its pixels: enough to keep the device busy, in bounded memory."""
+    pixels = 1 << 20 if device.type == "cpu" else 1 << 22
     return min(max(pixels // math.prod(spec.size), 1), 512) if spec.is_image else 1024
 
 
