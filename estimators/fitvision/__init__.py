@@ -8,12 +8,14 @@ from fitvision._loading import load
 from fitvision._version import __version__
 from fitvision.basic_model import BasicModel
 from fitvision.engine.callbacks import Callback
+from fitvision.structures import Instances
 
 __all__ = [
     "BasicModel",
     "Callback",
     "Classifier",
     "Embedder",
+    "Instances",
     "Regressor",
     "__version__",
     "load",

@@ -1,19 +1,28 @@
 """Readers that give ``(X, y)``, and the pieces of a DataLoader pipeline."""
 
+from fitvision.datasets.coco import load_coco, write_coco
 from fitvision.datasets.csv_files import load_csv
 from fitvision.datasets.errors import UnreadableImageError
 from fitvision.datasets.folders import load_image_folder
 from fitvision.datasets.idx import load_idx
 from fitvision.datasets.torch_datasets import from_dataset
+from fitvision.datasets.voc import load_voc
 from fitvision.datasets.xy import XYDataset, alignCollate, resizeNormalize
+from fitvision.datasets.yolo import load_yolo
+from fitvision.datasets.yolo_writer import write_yolo
 
 __all__ = [
     "UnreadableImageError",
     "XYDataset",
     "alignCollate",
     "from_dataset",
+    "load_coco",
     "load_csv",
     "load_idx",
     "load_image_folder",
+    "load_voc",
+    "load_yolo",
     "resizeNormalize",
+    "write_coco",
+    "write_yolo",
 ]

@@ -62,18 +62,25 @@ def _check_size(image: Image.Image) -> None:
         )
 
 
-def _orientation(image: Image.Image) -> int:
+def orientation(image: Image.Image) -> int:
+    """Give the EXIF orientation; 1 is upright."""
     try:
         return int(image.getexif().get(ExifTags.Base.Orientation, 1))
     except (SyntaxError, ValueError, TypeError, OSError, struct.error):  # the pixels may be fine
         return 1
 
 
+def upright(image: Image.Image, stored_as: int) -> Image.Image:
+    """Undo an EXIF orientation."""
+    turn = _TO_UPRIGHT.get(stored_as)
+    return image if turn is None else image.transpose(Image.Transpose[turn])
+
+
 def is_sideways(image: Image.Image) -> bool:
     """Tell whether turning the image upright swaps the width and height that it reports."""
     if image.format == "TIFF" or (image.format == "PNG" and "exif" not in image.info):
         return False  # TIFF reports its upright size; asking a PNG would decode it
-    return _orientation(image) in (5, 6, 7, 8)
+    return orientation(image) in (5, 6, 7, 8)
 
 
 def read_file(path: str | os.PathLike[str], size: tuple[int, int] | None) -> np.ndarray:
@@ -109,8 +116,7 @@ def read_image(image: Image.Image) -> np.ndarray:
 def to_array(image: Image.Image) -> np.ndarray:
     """Give upright grey or RGB pixels, on white where transparent, at the file's own depth."""
     image.load()
-    if turn := _TO_UPRIGHT.get(_orientation(image)):
-        image = image.transpose(Image.Transpose[turn])
+    image = upright(image, orientation(image))
     if image.mode.startswith(("I", "F")):
         deep = np.asarray(image)
         return deep.astype(deep.dtype.newbyteorder("="), copy=False)[:, :, None]

@@ -1,0 +1,143 @@
+"""Writing the YOLO layout."""
+
+from __future__ import annotations
+
+import functools
+import os
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fitvision._utils.messages import warn
+from fitvision.checkpoint.journal import replace_file
+from fitvision.datasets.annotations import Size, class_list, labelled_files
+from fitvision.datasets.yolo import Description
+from fitvision.structures import Instances, masks
+
+
+def _numbers(found: Instances, index: int, size: Size) -> np.ndarray:
+    scale = np.array(size[::-1])
+    low, high = found.boxes[index].reshape(2, 2) / scale
+    box = np.concatenate([(low + high) / 2, high - low])
+    if found.keypoints is not None:
+        points = found.keypoints[index] / [*scale, 1]
+        return np.concatenate([box, points.ravel()])
+    if found._shapes is None:
+        return box
+    shape = found._shapes[index]
+    whole = isinstance(shape, list) and len(shape) == 1
+    polygon = (
+        shape[0] if isinstance(shape, list) and whole else masks.outline(masks.decode(shape, size))
+    )
+    return (polygon / scale).ravel() if len(polygon) else box
+
+
+def _lines(found: Instances, size: Size, numbers: dict[str, int]) -> str:
+    return "".join(
+        f"{numbers[str(label)]} {' '.join(f'{v:.9g}' for v in _numbers(found, index, size))}\n"
+        for index, label in enumerate(found.labels.tolist())
+    )
+
+
+def _description(
+    file: Path, rows: list[tuple[str, Instances, Size]], classes: Any
+) -> dict[str, Any]:
+    """Describe the set. The splits and class numbers of an earlier call are kept."""
+    content: dict[str, Any] = {}
+    names = class_list(rows, classes)
+    if file.exists():
+        earlier = Description.read(file)
+        content = dict(earlier.content)
+        content.pop("nc", None)
+        names = list(dict.fromkeys([*map(str, earlier.names.tolist()), *names]))
+        if earlier.n_points:
+            content.update(
+                kpt_shape=[earlier.n_points, earlier.point_size], flip_idx=earlier.flip_idx
+            )
+    posed = [found for _, found, _ in rows if len(found)]
+    shapes = {() if f.keypoints is None else f.keypoints.shape[1:] for f in posed}
+    if len(shapes | ({tuple(content.get("kpt_shape", ()))} if file.exists() else set())) > 1:
+        raise ValueError(f"Every object in {file.parent} needs the same number of keypoints.")
+    if any(shapes):
+        content["kpt_shape"] = list(shapes.pop())
+        if posed[0].flip_idx is not None:
+            content["flip_idx"] = posed[0].flip_idx.tolist()
+    return {**{k: v for k, v in content.items() if v is not None}, "names": dict(enumerate(names))}
+
+
+def write_yolo(
+    X: Any,
+    y: Any,
+    dir: str | os.PathLike[str],
+    split: str = "train",
+    *,
+    classes: Sequence[Any] | None = None,
+) -> Path:
+    """Write pictures and their labels or predictions as one split in the YOLO layout.
+
+    A mask becomes one polygon that keeps its holes and pieces. The format has no place for
+    scores, for masks beside keypoints, or for crowd regions, which are left out with a warning.
+
+    Parameters
+    ----------
+    X : sequence of paths
+        The pictures, which are copied to ``dir/images/<split>``.
+    y : sequence of Instances or dict
+        Each picture's objects.
+    dir : path
+        The data set's folder. It may hold other splits, but not this one.
+    split : str, default="train"
+        The split's name.
+    classes : sequence, optional
+        The classes in order. By default the labels in ``y``, sorted.
+
+    Returns
+    -------
+    pathlib.Path
+        ``dir/data.yaml``.
+
+    Examples
+    --------
+    >>> import tempfile
+    >>> from PIL import Image
+    >>> from fitvision.datasets import load_yolo, write_yolo
+    >>> folder = tempfile.mkdtemp()
+    >>> Image.new("RGB", (10, 10)).save(f"{folder}/a.png")
+    >>> target = {"boxes": [[1, 2, 5, 8]], "labels": ["cat"]}
+    >>> load_yolo(write_yolo([f"{folder}/a.png"], [target], f"{folder}/set"))[1][0].boxes
+    array([[1., 2., 5., 8.]])
+    """
+    import yaml
+
+    root, rows = Path(dir).expanduser().absolute(), labelled_files(X, y)
+    if not split.replace("-", "_").isidentifier() or split in ("names", "nc", "path", "download"):
+        raise ValueError(f"split={split!r} cannot name a split. Use one such as 'train' or 'val'.")
+    pictures, labels = root / "images" / split, root / "labels" / split
+    if pictures.exists() or labels.exists():
+        raise FileExistsError(f"{root} already has a split {split!r}. Remove it, or name another.")
+    if crowds := sum(int(f.iscrowd.sum()) for _, f, _ in rows if f.iscrowd is not None):
+        warn(f"The YOLO format has no crowd regions, so {crowds} were left out.")
+        rows = [(path, f if f.iscrowd is None else f[~f.iscrowd], size) for path, f, size in rows]
+    content = {**_description(root / "data.yaml", rows, classes), split: f"images/{split}"}
+    numbers = {name: number for number, name in content["names"].items()}
+    stems: set[str] = set()
+    try:
+        pictures.mkdir(parents=True)
+        labels.mkdir(parents=True)
+        for index, (path, found, size) in enumerate(rows):
+            stem = Path(path).stem
+            while stem.casefold() in stems:  # pictures from several folders may share a name
+                stem += f"_{index}"
+            stems.add(stem.casefold())
+            shutil.copyfile(path, pictures / (stem + Path(path).suffix))
+            (labels / f"{stem}.txt").write_text(_lines(found, size, numbers), "utf-8")
+        text = yaml.safe_dump(content, allow_unicode=True, sort_keys=False)
+        replace_file(root / "data.yaml", functools.partial(Path.write_bytes, data=text.encode()))
+    except BaseException:
+        for folder in (pictures, labels):
+            shutil.rmtree(folder, ignore_errors=True)
+        raise
+    return root / "data.yaml"

@@ -1,0 +1,197 @@
+"""The objects in one image."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from fitvision.structures import masks as compact
+
+_PER_OBJECT = ("boxes", "labels", "scores", "keypoints", "iscrowd", "area")
+
+
+def _array(value: Any, dtype: Any = None) -> np.ndarray:
+    return np.array(value.detach().cpu().numpy() if hasattr(value, "detach") else value, dtype)
+
+
+def _numbers(name: str, value: Any, shape: tuple[int | None, ...]) -> np.ndarray:
+    array = _array(value, np.float64)
+    if not array.size and array.ndim != len(shape):
+        return np.zeros([size or 0 for size in shape])
+    if array.ndim != len(shape) or any(
+        n not in (None, m) for n, m in zip(shape, array.shape, strict=True)
+    ):
+        wanted = ", ".join("n" if size is None else str(size) for size in shape)
+        raise ValueError(f"{name} has shape {array.shape}; it must be ({wanted}).")
+    if not (finite := np.isfinite(array)).all():
+        raise ValueError(f"{name} has NaN or infinity in row {np.argwhere(~finite)[0, 0]}.")
+    return array
+
+
+class Instances:
+    """The objects in one image: their boxes and labels, and any masks, keypoints and scores.
+
+    Index it with a slice, a boolean mask or positions to choose objects, or with a field's name,
+    as a torchvision target is. Fields that were not given are ``None``.
+
+    Parameters
+    ----------
+    boxes : array-like of shape (n, 4), optional
+        (x1, y1, x2, y2) in the upright image's pixels. By default, the extent of each mask or
+        of each object's labelled keypoints.
+    labels : array-like of shape (n,), optional
+        Of any type. By default 0.
+    masks : array-like of shape (n, H, W), or list, optional
+        Boolean masks; or for each object, COCO run lengths or a list of polygons, each as
+        ``[x1, y1, x2, y2, ...]`` or (points, 2). They are stored compactly.
+    keypoints : array-like of shape (n, K, 3) or (n, K, 2), optional
+        x, y and visibility (0 unlabelled, 1 hidden, 2 visible) or confidence. Pairs are visible,
+        unless negative.
+    scores, iscrowd, area : array-like of shape (n,), optional
+        Confidences; marks of regions that hold a crowd; and annotated areas, as in COCO.
+    image_size : (height, width), optional
+        Needed with polygons.
+    flip_idx, skeleton : array-like of shape (K,) and (bones, 2), optional
+        Each keypoint's mirror image, and the pairs that are joined. Both count from 0.
+
+    Examples
+    --------
+    >>> from fitvision import Instances
+    >>> square = [[2, 1, 6, 1, 6, 4, 2, 4]]
+    >>> found = Instances(labels=["door"], masks=[square], image_size=(5, 8))
+    >>> found.boxes, int(found.masks.sum())
+    (array([[2., 1., 6., 4.]]), 12)
+    >>> len(found[found.labels == "window"])
+    0
+    """
+
+    def __init__(
+        self,
+        boxes: Any = None,
+        labels: Any = None,
+        *,
+        masks: Any = None,
+        keypoints: Any = None,
+        scores: Any = None,
+        iscrowd: Any = None,
+        area: Any = None,
+        image_size: Sequence[int] | None = None,
+        flip_idx: Any = None,
+        skeleton: Any = None,
+    ) -> None:
+        self.image_size = None if image_size is None else (int(image_size[0]), int(image_size[1]))
+        self._shapes = None if masks is None else self._compact(masks)
+        self.keypoints = None if keypoints is None else self._triples(keypoints)
+        self.boxes = _numbers("boxes", self._extents() if boxes is None else boxes, (None, 4))
+        self.labels = np.zeros(len(self.boxes), int) if labels is None else _array(labels)
+        self.scores = None if scores is None else _numbers("scores", scores, (None,))
+        self.area = None if area is None else _numbers("area", area, (None,))
+        self.iscrowd = None if iscrowd is None else _numbers("iscrowd", iscrowd, (None,)) != 0
+        self.flip_idx = None if flip_idx is None else _array(flip_idx, int)
+        self.skeleton = None if skeleton is None else _array(skeleton, int).reshape(-1, 2)
+        self._check()
+
+    def _compact(self, masks: Any) -> list[compact.Shape]:
+        if self.image_size is None and len(getattr(masks, "shape", ())) == 3:
+            self.image_size = (int(masks.shape[1]), int(masks.shape[2]))
+        shapes = []
+        for index, mask in enumerate(masks):
+            try:
+                shapes.append(self._shape_of(mask))
+            except (ValueError, TypeError, KeyError) as error:
+                raise ValueError(f"Object {index} has an unusable mask: {error}.") from None
+        return shapes
+
+    def _shape_of(self, mask: Any) -> compact.Shape:
+        if isinstance(mask, list | tuple):
+            if self.image_size is None:
+                raise ValueError("polygons need image_size=(height, width)")
+            pieces = [_array(piece, np.float64).reshape(-1, 2) for piece in mask]
+            reach = 10 * max(self.image_size)  # filling takes time in proportion to the outline
+            if any(len(piece) < 3 or not (np.abs(piece) <= reach).all() for piece in pieces):
+                raise ValueError("a polygon needs three or more points, near the image")
+            return pieces
+        if not isinstance(mask, Mapping):
+            pixels = _array(mask)
+            if pixels.ndim != 2:
+                raise ValueError(f"it has shape {pixels.shape}, not (height, width)")
+            mask = compact.encode(pixels > 0.5)
+        height, width = self.image_size = self.image_size or tuple(mask["size"])
+        return compact.checked_runs(dict(mask), (height, width))
+
+    @staticmethod
+    def _triples(keypoints: Any) -> np.ndarray:
+        points = _array(keypoints, np.float64)
+        if points.ndim == 3 and points.shape[2] == 2:
+            points = np.dstack([points, 2 * (points >= 0).all(2)])
+        return _numbers("keypoints", points, (None, None, 3))
+
+    def _extents(self) -> list[np.ndarray]:
+        if self._shapes is not None:
+            return [compact.extent(shape) for shape in self._shapes]
+        labelled = [] if self.keypoints is None else [k[k[:, 2] > 0, :2] for k in self.keypoints]
+        return [compact.extent([points] if len(points) else []) for points in labelled]
+
+    def _check(self) -> None:
+        if self.labels.ndim != 1:
+            raise ValueError(f"labels has shape {self.labels.shape}; give one label an object.")
+        fields = {name: getattr(self, name) for name in _PER_OBJECT} | {"masks": self._shapes}
+        for name, values in fields.items():
+            if values is not None and len(values) != len(self):
+                raise ValueError(f"There are {len(self)} boxes but {len(values)} {name}.")
+        if (backwards := (self.boxes[:, 2:] < self.boxes[:, :2]).any(1)).any():
+            raise ValueError(
+                f"Box {backwards.argmax()}, {self.boxes[backwards][0].tolist()}, ends before it "
+                "starts, so it looks like (x, y, width, height). Give (x1, y1, x2, y2)."
+            )
+        if (flips := self.flip_idx) is not None:
+            count = (
+                self.keypoints.shape[1] if len(self) and self.keypoints is not None else len(flips)
+            )
+            places = list(range(count))
+            if sorted(flips.tolist()) != places or flips[flips].tolist() != places:
+                raise ValueError(
+                    f"flip_idx={flips.tolist()} must pair up the {count} keypoints, so that "
+                    "applying it twice changes nothing."
+                )
+
+    @property
+    def masks(self) -> np.ndarray | None:
+        """The (n, H, W) boolean masks, decoded on each access."""
+        if self._shapes is None:
+            return None
+        size = self.image_size or (0, 0)
+        masks = np.empty((len(self), *size), bool)
+        for index, shape in enumerate(self._shapes):
+            masks[index] = compact.decode(shape, size)
+        return masks
+
+    def __len__(self) -> int:
+        return len(self.boxes)
+
+    def __getitem__(self, key: Any) -> Any:
+        if isinstance(key, str):
+            if key not in (*_PER_OBJECT, "masks") or (values := getattr(self, key)) is None:
+                raise KeyError(key)
+            return values
+        rows = np.atleast_1d(np.arange(len(self))[key])
+        chosen = copy.copy(self)
+        for name in _PER_OBJECT:
+            if (values := getattr(self, name)) is not None:
+                setattr(chosen, name, values[rows])
+        chosen._shapes = None if self._shapes is None else [self._shapes[row] for row in rows]
+        return chosen
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
+        """Be one element to NumPy, which would otherwise take this for a nested sequence."""
+        element = np.empty((), object)
+        element[()] = self
+        return element
+
+    def __repr__(self) -> str:
+        names = [name for name in _PER_OBJECT if getattr(self, name) is not None]
+        names += [] if self._shapes is None else ["masks"]
+        return f"<Instances: {len(self)} objects, with {', '.join(names)}>"
