@@ -248,6 +248,10 @@ def test_a_model_from_a_missing_device_opens_here(tmp_path):
         assert load(tmp_path).score(*blobs()) > 0.9
 
 
+def fixture_net():
+    return nn.Sequential(nn.Flatten(), nn.Linear(16, 4), nn.BatchNorm1d(4), nn.Linear(4, 3))
+
+
 def test_format_1_still_opens_and_resumes(tmp_path):
     expected = json.loads((FIXTURES / "format1" / "expected.json").read_text())
     X, y = np.array(expected["X"], np.uint8), expected["y"]
@@ -255,8 +259,9 @@ def test_format_1_still_opens_and_resumes(tmp_path):
     built_in = load(tmp_path / "built_in")
     np.testing.assert_allclose(built_in.predict_proba(X), expected["built_in"], atol=1e-5)
     assert built_in.classes_.tolist() == sorted(set(y))
-    interrupted = load(tmp_path / "run", model=small_cnn, checkpoint_dir=tmp_path / "run")
+    interrupted = load(tmp_path / "run", model=fixture_net, checkpoint_dir=tmp_path / "run")
+    epochs = []
     assert interrupted.n_iter_ == 1
-    found = interrupted.fit(X, y).predict_proba(X)
-    assert interrupted.n_iter_ == 3
+    found = interrupted.set_params(callbacks=[epochs.append]).fit(X, y).predict_proba(X)
+    assert (len(epochs), interrupted.n_iter_) == (2, 3)
     np.testing.assert_allclose(found, expected["resumed"], atol=1e-3)

@@ -6,7 +6,6 @@ import functools
 import math
 from contextlib import ExitStack
 from dataclasses import fields
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -16,12 +15,11 @@ from torch import nn
 from fitvision._estimators import blueprints, identity, persistence, probing, recipes
 from fitvision._estimators.fit_data import FitData, Labelled, label_hashes
 from fitvision._estimators.frozen import varies
+from fitvision._estimators.resuming import RunRecord
 from fitvision._estimators.training import Training
 from fitvision._utils.messages import warn
 from fitvision._utils.modules import copied
 from fitvision._utils.seeds import derive, draw_seed, generators_restored, seeded
-from fitvision.checkpoint import CheckpointError, folder, journal
-from fitvision.checkpoint.rotation import Checkpoints
 from fitvision.datasets.batches import split
 from fitvision.datasets.loading import Loader
 from fitvision.datasets.pictures import Pictures, Survey
@@ -58,9 +56,7 @@ class Fit:
         )
         self.to = Placement(self.device, plain.dtype)
         self.precision = estimator.precision
-        self.checkpoints: Checkpoints | None = None
-        self.saved: folder.Saved | None = None
-        self.identity: dict[str, Any] = {}
+        self.record = RunRecord()
 
     def run(self, X: Any, y: Any, weights: Any, X_val: Any, y_val: Any, classes: Any) -> None:
         """Set up and train."""
@@ -69,33 +65,33 @@ class Fit:
             stack.enter_context(generators_restored(self.device))
             stack.enter_context(torch.inference_mode(False))
             stack.enter_context(torch.enable_grad())
-            self._open_checkpoints(stack)
             warm = hasattr(est, "model_") and (self.partial or est.warm_start)
-            fresh = not warm and self.saved is None
-            self._confirm_start(warm)
-            if warm and self.saved is None:
+            self.record.open(est, stack, warm=warm, partial=self.partial)
+            saved = self.record.saved
+            fresh = not warm and saved is None
+            if warm and saved is None:
                 est.model_ = copied(est.model_)
             else:
                 est._forget()
-            given = Labelled.check(est, X, y, weights, reset=not warm or self.saved is not None)
+            given = Labelled.check(est, X, y, weights, reset=not warm or saved is not None)
             given.samples = with_transform(given.samples, vars(est)["transform"])
             if fresh:
                 blueprint = self._design(given)
-            elif self.saved is not None:
-                self._confirm(est._describe_targets(given.y))
+            elif saved is not None:
+                self.record.confirm(est._describe_targets(given.y))
                 self._survey(given)
-                persistence.restore_fitted(est, self.saved)
+                persistence.restore_fitted(est, saved)
             self._choose_precision(given)
             held = self._validation_data(X_val, y_val)
-            if self.checkpoints is not None:
-                self._confirm(est._describe_targets(given.y) | label_hashes(given, held))
+            if self.record.checkpoints is not None:
+                self.record.confirm(est._describe_targets(given.y) | label_hashes(given, held))
             if classes is not None:
                 est._declare_classes(classes)
             loader = self._loader()
             stack.callback(loader.close)
             learn = fresh and classes is None
             self.data = FitData.load(est, given, held, loader, learn=learn, partial=self.partial)
-            self._confirm(self.data.hashes)
+            self.record.confirm(self.data.hashes)
             stack.enter_context(memory_reused(est._spec.is_image and self.device.type == "cpu"))
             self.memory_left = loader.memory_limit
             self.example = next(self.data.train.read([self.data.train.rows[:2]])).inputs
@@ -106,55 +102,10 @@ class Fit:
                 self._settle_recipe(given)
             Training(self, fresh=fresh).train()
 
-    def _open_checkpoints(self, stack: ExitStack) -> None:
-        est = self.estimator
-        if est.checkpoint_dir is None:
-            if est.resume:
-                raise ValueError("resume=True needs a checkpoint_dir to resume from.")
-            return
-        if self.partial:
-            warn("partial_fit writes no checkpoints. Call save(dir), and set checkpoint_dir=None.")
-            return
-        self.checkpoints = Checkpoints(Path(est.checkpoint_dir).expanduser())
-        stack.enter_context(journal.locked(self.checkpoints.root))
-        if est.resume and self.checkpoints.exist():
-            self.saved = self.checkpoints.latest()
-            if folder.RUN not in self.saved.states:
-                raise CheckpointError(
-                    f"{self.saved.folder} is a saved model, not a checkpoint. To train it further, "
-                    "use load(dir, warm_start=True, resume=False).fit(X, y)."
-                )
-        self._confirm({"estimator": est._saved_as})
-        self._confirm(identity.of_parameters(est.get_params(deep=False)))
-
-    def _confirm(self, facts: dict[str, Any]) -> None:
-        """Note facts about this run, and refuse a checkpoint that has others."""
-        self.identity.update(facts)
-        if self.saved is not None:
-            identity.check_same(self.saved.states[folder.RUN]["identity"], facts, self.saved.folder)
-
-    def _confirm_start(self, warm: bool) -> None:
-        """Check the weights that the run starts from."""
-        est, saved = self.estimator, self.saved
-        if self.checkpoints is None:
-            return
-        start = identity.of_weights(est.model_.state_dict()) if warm else None
-        if saved is not None:
-            self.identity = {**saved.states[folder.RUN]["identity"], **self.identity}
-        if saved is None or (warm and start != identity.of_weights(saved.states[folder.NET])):
-            self._confirm({"the model that warm_start goes on from": start})
-        if isinstance(est.model, nn.Module) and not warm:
-            initial = identity.of_weights(est.model.state_dict())
-            if self.identity.setdefault("initial weights", initial) != initial:
-                warn(
-                    "The checkpoint's run began from other weights than your module now has, and "
-                    "goes on from its own. That is expected if the script sets no torch seed."
-                )
-
     def _survey(self, given: Labelled) -> Survey:
         seen = survey(given.samples)
         columns = identity.digest(getattr(self.estimator, "feature_names_in_", None))
-        self._confirm({"the shape of a sample": str(seen.shape), "the column names": columns})
+        self.record.confirm({"the shape of a sample": str(seen.shape), "the column names": columns})
         return seen
 
     def _choose_precision(self, given: Labelled) -> None:
@@ -214,7 +165,7 @@ class Fit:
             memory_limit=est.memory_limit * 2**20,
             workers=automatic_workers() if isinstance(est.workers, str) else int(est.workers),
             skip_unreadable=est.on_error == "skip",
-            wants_digest=self.checkpoints is not None,
+            wants_digest=self.record.checkpoints is not None,
             watch=self.watch("reading"),
             out_of_time=(lambda: self.clock.remaining() < left / 2) if est.max_time else None,
         )
@@ -261,7 +212,9 @@ class Fit:
         if est.max_time is not None:
             size = min(n, recipes.batch_size_for(self.kind, n))
             self.forward_seconds = probing.seconds_a_sample(model, self.runtime, self.example, size)
-        if self.saved is not None:  # the run keeps its recipe, and only its length may change
+        if (
+            self.record.saved is not None
+        ):  # the run keeps its recipe, and only its length may change
             if not isinstance(est.epochs, str):
                 est.epochs_ = int(est.epochs)
             return

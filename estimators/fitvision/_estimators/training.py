@@ -57,7 +57,7 @@ class Training:
         self.augment = est.augment_
         self.criterion = self._criterion()
         self.task = est._task(self.criterion)
-        self.earlier = None if fit.saved is None else fit.saved.states[folder.RUN]
+        self.earlier = None if fit.record.saved is None else fit.record.saved.states[folder.RUN]
 
     def train(self) -> None:
         """Train to the end, unless a checkpoint has already reached it."""
@@ -73,7 +73,7 @@ class Training:
             with frozen_before(self.model, self.start):
                 self._cache_features()
                 self.run = self._assemble()
-                if fit.checkpoints is None:
+                if fit.record.checkpoints is None:
                     self.run.train()
                     self._finish()
                 else:
@@ -175,11 +175,8 @@ class Training:
             rate_scales=self._rate_scales(),
             fused=self.runtime.device.type in ("cpu", "cuda"),
         )
-        kind, saved, last = (
-            type(optimizer).__name__,
-            est._optimizer_state,
-            est._details.get("optimizer"),
-        )
+        kind = type(optimizer).__name__
+        saved, last = est._optimizer_state, est._details.get("optimizer")
         if saved is not None and last is not None and last["kind"] == kind:
             optimizers.restore_state(optimizer, self.model, saved, last["parameters"])
         names = optimizers.trained_names(optimizer, self.model)
@@ -190,7 +187,7 @@ class Training:
         est = self.estimator
         if self.earlier is not None and self.earlier["weights"] is not None:
             put(self.model, self.earlier["weights"])
-        decay = 0.9999 if est.ema in (True,) else est.ema
+        decay = 0.9999 if est.ema == 1 else est.ema  # True, from Python or NumPy
         self.ema = Ema(self.model, float(decay)) if decay else None
         evaluate = None if self.validation_set is None else self._evaluate
         stops = est.early_stopping and evaluate is not None
@@ -202,9 +199,8 @@ class Training:
         }
         for callback in own:  # numbered within their class, so that adding a logger moves none
             name = type(callback).__qualname__
-            self.stateful[f"{name} {sum(k.startswith(f'{name} ') for k in self.stateful)}"] = (
-                callback
-            )
+            number = sum(key.startswith(f"{name} ") for key in self.stateful)
+            self.stateful[f"{name} {number}"] = callback
         unit = "images" if est._spec.is_image else "rows"
         shown = [Progress(unit, each_epoch=est.verbose > 1)] if est.verbose else []
         augment = Augmentation(self.augment) if self.augment else None
@@ -258,7 +254,7 @@ class Training:
     def _finish(self) -> None:
         """Give the model the weights that it will predict with."""
         run = self.run
-        self.last_weights = snapshot(self.model) if self.fit.checkpoints else None
+        self.last_weights = snapshot(self.model) if self.fit.record.checkpoints else None
         if self.validation.best_weights is not None:
             put(self.model, self.validation.best_weights)
         elif self.ema is not None:
@@ -279,9 +275,9 @@ class Training:
         est._optimizer_state = tensors.plain(run.optimizer.state_dict(), "The optimizer's state")
 
     def _train_with_checkpoints(self) -> None:
-        assert self.fit.checkpoints is not None
+        assert self.fit.record.checkpoints is not None
         if self.earlier is None:
-            self.fit.checkpoints.set_aside()
+            self.fit.record.checkpoints.set_aside()
         saving = Checkpointing(self._save_progress, self.estimator.checkpoint_every)
         self.run.callbacks = [*self.run.callbacks, saving]
 
@@ -302,7 +298,7 @@ class Training:
         """Write a checkpoint. ``weights`` are those in training, if the model has others."""
         est, run = self.estimator, self.run
         state = {
-            "identity": self.fit.identity,
+            "identity": self.fit.record.facts,
             "finished": finished,
             "epochs": run.epochs,
             "max_time": run.clock.limit,
@@ -315,8 +311,8 @@ class Training:
         states = {**persistence.states_of(est, strip=False), folder.RUN: state}
         best = not run.batch and self.validation.best_epoch == run.epoch
         best |= finished and self.validation.best_weights is not None
-        assert self.fit.checkpoints is not None
-        self.fit.checkpoints.write(folder.pack(persistence.describe(est), states), best=best)
+        assert self.fit.record.checkpoints is not None
+        self.fit.record.checkpoints.write(folder.pack(persistence.describe(est), states), best=best)
 
     def _extended(self) -> bool:
         assert self.earlier is not None
