@@ -51,4 +51,10 @@ def offline(monkeypatch):
     def refuse(*args, **kwargs):
         raise ConnectionError("no network")
 
-    monkeypatch.setattr("huggingface_hub.hf_hub_download", refuse)
+    def empty_cache(*args, local_files_only=False):
+        if not local_files_only:
+            pytest.fail("a download was started, and would retry")
+        raise FileNotFoundError
+
+    monkeypatch.setattr("huggingface_hub.get_hf_file_metadata", refuse)
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", empty_cache)

@@ -5,6 +5,8 @@ import functools
 import io
 import itertools
 import math
+import os
+import re
 import sys
 
 import numpy as np
@@ -21,7 +23,7 @@ from fitvision._estimators.fit_data import hold_out
 from fitvision._utils.seeds import derive
 from fitvision.engine import allocator, clock, runtime, stepping
 from fitvision.engine.muon import Muon, orthogonalise
-from helpers import AtStep, blobs, quick, same_weights, seeded, small_cnn, striped
+from helpers import AtStep, blobs, posix_only, quick, same_weights, seeded, small_cnn, striped
 
 
 def convolutional():
@@ -364,3 +366,22 @@ def test_cuda(precision, tmp_path, images):
     assert clf.score(X, y) > 0.9
     on_cpu = load(tmp_path, device="cpu", precision="float32")
     np.testing.assert_allclose(on_cpu.predict_proba(X), clf.predict_proba(X), atol=0.02)
+
+
+@posix_only
+@pytest.mark.parametrize("size", [(0, 0), (24, 80)])
+def test_a_real_terminal_of_any_size_shows_the_whole_line(size, monkeypatch, images):
+    import termios
+
+    screen, terminal = os.openpty()
+    termios.tcsetwinsize(terminal, size)
+    with open(terminal, "w", encoding="utf-8") as stream:
+        monkeypatch.setattr(sys, "stderr", stream)
+        quick(verbose=1, validation_fraction=0.2).fit(*images)
+        stream.write("end\n")
+        stream.flush()
+        shown = b""
+        while not shown.endswith(b"end\r\n"):
+            shown += os.read(screen, 4096)
+    os.close(screen)
+    assert re.search(rb"100%.*val_score.*done in \d:\d\d", shown)

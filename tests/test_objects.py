@@ -258,3 +258,17 @@ def test_real_exports_are_read_unchanged(shared):
     assert [len({label for found in y for label in found.labels}) for _, y in sets[:2]] == [3, 10]
     assert sets[2][1][0].keypoints.shape[1:] == (2, 3) and sets[4][1][0].masks is None
     assert all(Image.open(X[0]).size[::-1] == y[0].image_size for X, y in sets)
+
+
+def test_a_class_is_spelt_one_way_in_every_format(tmp_path):
+    typed = " cafe\u0301 "
+    Image.new("L", (60, 40)).save(tmp_path / "a.jpg")
+    for file in (voc_file(tmp_path) / "a.xml", coco_file(tmp_path)):
+        file.write_text(
+            file.read_text().replace('"cat"', f'"{typed}"').replace(">cat<", f">{typed}<"), "utf-8"
+        )
+    sets = [load_voc(tmp_path), load_coco(tmp_path / "a.json")]
+    sets.append(
+        load_yolo(yolo_set(tmp_path, "0 .5 .5 .1 .1", 'train: images\nnames: [" cafe\\u0301"]'))
+    )
+    assert [y[0].labels[0] for _, y in sets] == ["café"] * 3

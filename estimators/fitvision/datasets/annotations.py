@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import unicodedata
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
@@ -16,6 +17,14 @@ from fitvision.datasets.errors import UnreadableImageError
 from fitvision.structures import Instances, masks
 
 Size = tuple[int, int]
+
+
+def class_name(text: object) -> str:
+    """Spell a class one way, whichever system typed its accents."""
+    name = unicodedata.normalize("NFC", "" if text is None else str(text)).strip()
+    if not name:
+        raise ValueError("a class has no name")
+    return name
 
 
 def upright_size(path: str | os.PathLike[str]) -> tuple[Size, int]:

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from fitvision.checkpoint.journal import replace_file
-from fitvision.datasets.annotations import Collector, Size, class_list, labelled_files
+from fitvision.datasets.annotations import Collector, Size, class_list, class_name, labelled_files
 from fitvision.datasets.decoding import MAX_PIXELS
 from fitvision.datasets.documents import read_json
 from fitvision.structures import Instances, masks
@@ -138,7 +138,7 @@ def load_coco(json_file: _Path, images: _Path | None = None) -> tuple[np.ndarray
     pictures, categories = (_by_id(file, content, name) for name in ("images", "categories"))
     with _blaming(str(file)):
         entries = list(content["annotations"])
-        names = {key: str(category["name"]) for key, category in categories.items()}
+        names = {key: class_name(category.get("name")) for key, category in categories.items()}
         pose = _pose_of(categories)
         n_points = next((len(e["keypoints"]) // 3 for e in entries if e.get("keypoints")), 0)
         present = {"masks": any(e.get("segmentation") for e in entries), "keypoints": n_points}

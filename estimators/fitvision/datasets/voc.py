@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from fitvision._utils.messages import unknown
-from fitvision.datasets.annotations import Collector, upright_size
+from fitvision.datasets.annotations import Collector, class_name, upright_size
 from fitvision.datasets.decoding import SUFFIXES
 from fitvision.datasets.documents import Element, read_text, read_xml
 from fitvision.datasets.folders import files_under
@@ -52,7 +52,9 @@ def _add(collector: Collector, file: Path, picture: Path) -> None:
     size = [int(_number(file, root, "size", s)) if root.text("size", s) else 0 for s in sides]
     # Some labelling tools leave the size out, or write 0.
     known = size if min(size) > 0 else upright_size(picture)[0]
-    found = Instances(boxes, np.array(labels, str), image_size=known)
+    found = Instances(
+        boxes, np.array([class_name(label) for label in labels], str), image_size=known
+    )
     collector.add_in_pixels(str(picture), found, places, str(file))
 
 

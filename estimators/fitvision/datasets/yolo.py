@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from fitvision._utils.messages import unknown
-from fitvision.datasets.annotations import Collector, Size, upright_size
+from fitvision.datasets.annotations import Collector, Size, class_name, upright_size
 from fitvision.datasets.decoding import SUFFIXES
 from fitvision.datasets.documents import read_text, read_yaml
 from fitvision.datasets.folders import files_under
@@ -100,6 +100,7 @@ def _names(content: dict[str, Any]) -> np.ndarray:
         raise ValueError("names must list the classes, as in `names: [cat, dog]`")
     if count not in (None, len(names)):
         raise ValueError(f"nc is {count}, but there are {len(names)} names")
+    names = [class_name(name) for name in names]
     return np.array(names, dtype=object if max(map(len, names)) > 256 else str)
 
 

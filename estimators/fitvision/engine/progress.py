@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from time import monotonic
 from typing import Any
@@ -16,6 +17,19 @@ def _can_redraw() -> bool:
     return stream is not None and (
         stream.isatty() or type(stream).__module__.startswith(("ipykernel", "google.colab"))
     )
+
+
+def _bar(*items: Any, **options: Any) -> Any:
+    """Make a text bar, which needs no widgets and survives in a saved notebook."""
+    from tqdm import tqdm
+
+    try:
+        sized = all(os.get_terminal_size(sys.stderr.fileno()))
+    except (OSError, ValueError):
+        sized = False
+    # tqdm draws nothing on a terminal that reports no rows, as a container's may.
+    size = {"dynamic_ncols": True} if sized else {"ncols": 100, "nrows": 20}
+    return tqdm(*items, file=sys.stderr, **size, **options)
 
 
 def _duration(seconds: float) -> str:
@@ -41,10 +55,7 @@ class Progress(Callback):
         self._first_progress: float | None = None
         self._samples = -run.meter.n_samples
         if _can_redraw():
-            from tqdm import tqdm  # the text bar needs no widgets, and survives in saved notebooks
-
-            layout = "{percentage:3.0f}%|{bar:10}| {desc}"
-            self._bar = tqdm(total=1.0, bar_format=layout, dynamic_ncols=True, file=sys.stderr)
+            self._bar = _bar(total=1.0, bar_format="{percentage:3.0f}%|{bar}| {desc}")
 
     def on_step_end(self, run: Run) -> None:
         if self._first_progress is None:
@@ -93,6 +104,4 @@ def with_bar(items: Any, total: int, label: str, shown: bool) -> Any:
     """Wrap a slow stage of the set-up in a bar, where a bar can be drawn."""
     if not (shown and _can_redraw()):
         return items
-    from tqdm import tqdm
-
-    return tqdm(items, desc=label, total=total, delay=1.0, leave=False, file=sys.stderr)
+    return _bar(items, desc=label, total=total, delay=1.0, leave=False)

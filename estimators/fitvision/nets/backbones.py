@@ -36,7 +36,7 @@ def configuration(name: str) -> Any:
 
 def published_weights(name: str) -> dict[str, Tensor] | None:
     """Fetch the weights from the cache or huggingface.co; ``None`` if it has none for ``name``."""
-    from huggingface_hub import hf_hub_download
+    from huggingface_hub import get_hf_file_metadata, hf_hub_download, hf_hub_url
     from safetensors.torch import load_file
 
     ours = name in (DINOV2, DINOV2.partition(".")[0])
@@ -47,6 +47,8 @@ def published_weights(name: str) -> dict[str, Tensor] | None:
         try:
             file = hf_hub_download(repository, "model.safetensors", local_files_only=True)
         except FileNotFoundError:
+            # One try first: offline, a download retries for half a minute, logging each time.
+            get_hf_file_metadata(hf_hub_url(repository, "model.safetensors"))
             file = hf_hub_download(repository, "model.safetensors")
     except Exception as error:  # the hub raises its HTTP client's errors as well as its own
         raise WeightsUnavailableError(
