@@ -19,6 +19,7 @@ from torch.optim import lr_scheduler
 from torch.overrides import TorchFunctionMode
 
 from fitvision import Callback, precise_bn
+from fitvision._estimators import probing
 from fitvision._estimators.fit_data import hold_out
 from fitvision._utils.seeds import derive
 from fitvision.engine import allocator, clock, runtime, stepping
@@ -273,6 +274,26 @@ def test_the_schedule_completes_inside_max_time(epochs, ticking):
     quick(epochs=epochs, max_time=100, lr=0.1, callbacks=[ticking]).fit(*blobs())
     assert 90 <= ticking.now <= 100
     assert max(ticking.rates) > 0.09 and ticking.rates[-1] < 0.005
+
+
+def test_the_speed_estimate_ignores_first_calls_and_fixed_costs(monkeypatch):
+    sizes, now = set(), [0.0]
+
+    def net(x):
+        now[0] += (0.01 if len(x) in sizes else 5) + 1e-4 * len(x)
+        sizes.add(len(x))
+        return x
+
+    monkeypatch.setattr(probing, "monotonic", lambda: now[0])
+    found = probing.seconds_a_sample(net, runtime.Runtime(torch.device("cpu")), torch.eye(2), 200)
+    assert found == pytest.approx(1.5e-4)
+
+
+def test_a_wild_speed_estimate_still_leaves_time_to_train(ticking, monkeypatch):
+    monkeypatch.setattr(probing, "seconds_a_sample", lambda *args: 1e3)
+    settings = {"validation_fraction": 0.2, "precise_bn": True, "batch_size": 1}
+    quick(epochs=1000, max_time=100, callbacks=[ticking], **settings).fit(*blobs())
+    assert 10 < ticking.now <= 100
 
 
 def test_epochs_win_when_they_end_first(ticking):

@@ -82,7 +82,7 @@ def test_a_transformers_heat_lies_on_the_only_patch_that_differs(name, options):
     x = torch.zeros(1, 3, 64, 96)
     x[:, :, 16:32, 64:80] = seeded(torch.randn, 3, 16, 16)
     (heat,) = activation_maps(net.eval(), x, torch.tensor([0]), lambda logits: logits)
-    row, column = np.unravel_index(heat.argmax(), heat.shape)
+    row, column = divmod(int(heat.argmax()), 96)
     assert heat.max() == 1 and 16 <= row < 32 and 64 <= column < 80
 
 

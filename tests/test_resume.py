@@ -18,6 +18,7 @@ from fitvision.checkpoint import CheckpointError
 from helpers import AtStep, Crash, blobs, posix_only, quick, same_weights, small_cnn, striped
 from test_saving import damage, sabotage
 
+pytestmark = pytest.mark.filterwarnings("ignore:transform is random")
 X, y = striped(60)
 HARD = {
     "epochs": 4,

@@ -22,6 +22,7 @@ from fitvision._utils.modules import copied
 from fitvision._version import __version__
 from fitvision.checkpoint import folder, fuse_model, rotation
 from fitvision.datasets.loading import conform, refuse_single_image
+from fitvision.datasets.pictures import Survey
 from fitvision.datasets.samples import Samples, as_samples
 from fitvision.datasets.spec import InputSpec
 from fitvision.engine.runtime import Runtime, resolve_device
@@ -75,7 +76,8 @@ class Estimator(BaseEstimator):
     def _spec(self) -> InputSpec:
         return InputSpec(**self._details["input"])
 
-    def _adopt(self, spec: InputSpec) -> None:
+    def _adopt(self, spec: InputSpec, seen: Survey) -> None:
+        self._details["grey"] = seen.shape[0] == 1  # even if the network takes it as RGB
         self._details["input"] = dict(vars(spec))
         self.input_shape_ = spec.shape
         self.image_size_ = spec.size if spec.is_image else None
@@ -88,7 +90,7 @@ class Estimator(BaseEstimator):
         if named:
             validate_data(self, X, reset=False, skip_check_array=True)
         if spec is not None and spec.is_image and self.layout == "auto":
-            refuse_single_image(X, spec, name)
+            refuse_single_image(X, spec, name, grey=self._details["grey"])
         samples = as_samples(X, self.layout, name, spec.shape[0] if spec else None)
         rows = isinstance(samples, np.ndarray) and samples.ndim == 2
         if rows and not named and not (spec and spec.is_image):

@@ -111,7 +111,7 @@ class Embedder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
                 seen.highest,
                 literal=callable(self.model),
             )
-            self._adopt(spec)
+            self._adopt(spec, seen)
             self.precision_ = resolve_precision(self.precision, device, heavy=False)
             to = Placement(device, torch.float64 if self.precision == "float64" else torch.float32)
             self.seed_ = draw_seed(self.random_state)

@@ -126,11 +126,8 @@ class Fit:
         side = functools.partial(probing.dinov2_side, given.samples, self.clock, self.device)
         blueprint = blueprints.draw_up(est.model, est.pretrained, est.image_size, seen, side)
         literal = not isinstance(blueprint.model, str)
-        est._adopt(
-            InputSpec.learn(
-                blueprint.shape, seen.family, seen.lowest, seen.highest, literal=literal
-            )
-        )
+        span = seen.lowest, seen.highest
+        est._adopt(InputSpec.learn(blueprint.shape, seen.family, *span, literal=literal), seen)
         est.pretrained_ = blueprint.weights is not None
         est._details["fell_back"] = blueprint.fell_back
         return blueprint

@@ -99,17 +99,18 @@ def first_outputs(model: nn.Module, x: Tensor) -> tuple[Tensor, bool]:
 
 @torch.no_grad()
 def seconds_a_sample(model: nn.Module, runtime: Runtime, x: Tensor, batch_size: int) -> float:
-    """Time a forward pass: on a full batch if that is quick, and else on ``x``."""
+    """Time a forward pass, on a batch that grows until its fixed costs hardly count."""
 
-    def timed(inputs: Tensor) -> float:
-        started = monotonic()
+    def timed(n: int) -> float:
+        inputs, started = x[:1].expand(n, *x.shape[1:]).contiguous(), monotonic()
         as_matrix(runtime.forward(model, inputs)).cpu()
-        return (monotonic() - started) / len(inputs)
+        return monotonic() - started
 
-    if (seconds := timed(x)) * batch_size > 0.5:
-        return seconds
-    full = x[:1].expand(batch_size, *x.shape[1:]).contiguous()
-    return min(timed(full), timed(full))
+    n = min(2, batch_size)
+    # Twice each, as the first call with a shape also prepares its kernels.
+    while (seconds := min(timed(n), timed(n))) < 0.05 and n < batch_size:
+        n = min(8 * n, batch_size)
+    return seconds / n
 
 
 def dinov2_side(samples: Samples, clock: Clock, device: torch.device) -> float:

@@ -231,9 +231,12 @@ class Training:
         if est.max_time is None:
             return
         seconds = 1.5 * self.fit.forward_seconds if self.forward is self.model else 0.0
-        self.validation.expect(run, seconds * len(self.validation_set or ()))
+        # An estimate never takes all the time. The first validation replaces it.
+        most = max(run.clock.remaining(), 0) / 3
+        self.validation.expect(run, min(seconds * len(self.validation_set or ()), 2 * most))
         if not isinstance(est.precise_bn, str):
-            run.clock.reserve += 1.5 * seconds * est.batch_size_ * self._precise_bn_batches(run)
+            n_samples = est.batch_size_ * self._precise_bn_batches(run)
+            run.clock.reserve += min(1.5 * seconds * n_samples, most / 2)
         if run.clock.remaining() <= 0 and not run.step:
             warn(
                 f"max_time={est.max_time} was used up before training could start, so the model "

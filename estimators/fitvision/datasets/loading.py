@@ -25,11 +25,11 @@ from fitvision.datasets.spec import InputSpec
 _AT_ONCE = 256  # pictures decoded ahead of their use
 
 
-def refuse_single_image(X: Any, spec: InputSpec, name: str) -> None:
-    """Keep one colour picture from being taken for many grey ones."""
+def refuse_single_image(X: Any, spec: InputSpec, name: str, *, grey: bool) -> None:
+    """Keep one colour picture from being taken for many grey ones. ``grey`` describes fit's."""
     shape = tuple(getattr(X, "shape", ()))
     if len(shape) == 3 and (
-        (shape[2] <= 4 and shape[1:] != spec.size) or shape[0] == spec.shape[0] > 1
+        (shape[2] <= 4 and shape[1:] != spec.size) or (shape[0] == spec.shape[0] > 1 and not grey)
     ):
         raise ValueError(
             f"{name} has shape {shape}, which looks like one image. Pass [image]; or if these are "
