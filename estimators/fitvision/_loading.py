@@ -8,7 +8,9 @@ from typing import Any
 
 from fitvision._estimators.base import Estimator
 from fitvision._estimators.classifier import Classifier
+from fitvision._estimators.detector import Detector, Segmenter
 from fitvision._estimators.embedder import Embedder
+from fitvision._estimators.pose_estimator import PoseEstimator
 from fitvision._estimators.regressor import Regressor
 from fitvision.basic_model import BasicModel
 from fitvision.checkpoint import CheckpointError, rotation
@@ -17,6 +19,9 @@ _ESTIMATORS: dict[str, type[Estimator]] = {
     "Classifier": Classifier,
     "Regressor": Regressor,
     "Embedder": Embedder,
+    "Detector": Detector,
+    "Segmenter": Segmenter,
+    "PoseEstimator": PoseEstimator,
 }
 
 

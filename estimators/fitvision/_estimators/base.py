@@ -26,6 +26,7 @@ from fitvision.datasets.pictures import Survey
 from fitvision.datasets.samples import Samples, as_samples
 from fitvision.datasets.spec import InputSpec
 from fitvision.engine.runtime import Runtime, resolve_device
+from fitvision.nets import BuiltIn
 
 PathLike = str | os.PathLike[str]
 
@@ -44,7 +45,7 @@ class Estimator(BaseEstimator):
     random_state: int | np.random.RandomState | None = None
 
     _saved_as: ClassVar[str]
-    _output_name: ClassVar[str]
+    _output_names: ClassVar[tuple[str, ...]]
 
     def _forget(self) -> None:
         """Drop all that was fitted."""
@@ -71,6 +72,15 @@ class Estimator(BaseEstimator):
         """Check the named parameters, or all."""
         values = {name: getattr(self, name) for name in names} or self.get_params(deep=False)
         check_parameters(type(self).__name__, values)
+
+    def _take_over(self, net: BuiltIn, framing: str) -> Self:
+        """Become fitted with a network that was trained elsewhere, on 8-bit pictures."""
+        self._forget()
+        shape, multiple = net.architecture.input_shape, getattr(net, "multiple", 32)
+        spec = InputSpec(shape, "uint8", 255.0, False, True, framing=framing, multiple=multiple)
+        self._adopt(spec, Survey(shape, "uint8", 0, 255))
+        self.model_, self._details["n_outputs"] = net, net.architecture.n_outputs
+        return self
 
     @property
     def _spec(self) -> InputSpec:
@@ -101,16 +111,23 @@ class Estimator(BaseEstimator):
     def _samples_to_predict(self, X: Any) -> Samples:
         return self._samples(X)
 
-    def _run(self, X: Any, step: Callable[[nn.Module, Runtime, Tensor], Tensor]) -> Tensor:
-        """Apply ``step`` to X in batches."""
+    def _checked_to_predict(self, X: Any) -> Samples:
         check_is_fitted(self)
         self._check_parameters("layout", "device", "precision", "batch_size")
-        samples = conform(self._samples_to_predict(X), self._spec, "X")
+        return conform(self._samples_to_predict(X), self._spec, "X")
+
+    def _batches(self, samples: Samples) -> inference.Batches:
+        """Yield each batch, after the network and the runtime that suit it."""
         runtime = inference.runtime_for(self.model_, resolve_device(self.device), self.precision)
         batch_size = None if isinstance(self.batch_size, str) else int(self.batch_size)
-        return inference.run_on(self.model_, samples, self._spec, runtime, step, batch_size)
+        return inference.batches(self.model_, samples, self._spec, runtime, batch_size)
 
-    def _decoder(self) -> Callable[[nn.Module, Tensor], Tensor]:
+    def _run(self, X: Any, step: Callable[[nn.Module, Runtime, Tensor], Tensor]) -> Tensor:
+        """Apply ``step`` to X in batches."""
+        samples = self._checked_to_predict(X)
+        return inference.joined(step, self._batches(samples), len(samples))
+
+    def _decoder(self) -> Callable[[nn.Module, Tensor], Any]:
         """Give the function from a network and scaled inputs to an exported file's results."""
         raise NotImplementedError
 
@@ -181,8 +198,9 @@ class Estimator(BaseEstimator):
         """Write the fitted model for another runtime, with any batch size.
 
         The file takes float32 of shape ``(N, *input_shape_)`` on the scale of the training data:
-        0…255 for pictures and uint8. It gives probabilities, predictions or features. Resizing
-        and a user's ``transform`` stay outside it.
+        0…255 for pictures and uint8. It gives probabilities, predictions or features; for objects,
+        every cell's decoded box and scores. Resizing, a user's ``transform`` and the suppression
+        of overlaps stay outside it.
 
         Parameters
         ----------
@@ -211,7 +229,7 @@ class Estimator(BaseEstimator):
         model = fuse_model(copied(self.model_).cpu().float(), example)
         module = exporting.Deployed(model, self._spec.divisor, self._decoder()).eval()
         module.requires_grad_(False)
-        exporting.export(module, example, file, self._output_name, self._metadata())
+        exporting.export(module, example, file, self._output_names, self._metadata())
         return file
 
     def __sklearn_is_fitted__(self) -> bool:

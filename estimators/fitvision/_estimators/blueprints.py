@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import inspect
 import math
+import os
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,15 +17,13 @@ from fitvision._estimators.recipes import SMALL_IMAGE_PIXELS
 from fitvision._utils.calling import wanted
 from fitvision._utils.messages import warn
 from fitvision._utils.modules import copied
-from fitvision.checkpoint import CheckpointError, folder, pickled, rotation
+from fitvision.checkpoint import CheckpointError
 from fitvision.checkpoint.matching import copy_matching
 from fitvision.datasets.pictures import Survey
 from fitvision.datasets.spec import InputSpec
-from fitvision.nets import Architecture, BuiltIn, backbones, build
-from fitvision.nets.built_in import OWN_NAMES
+from fitvision.nets import Architecture, BuiltIn, backbones, build, descriptions, weight_files
+from fitvision.nets.built_in import GRAPH, OWN_NAMES
 from fitvision.nets.stages import head_of
-
-_PATCH = 14  # DINOv2's, in pixels
 
 
 @dataclass(frozen=True)
@@ -42,6 +41,8 @@ class Blueprint:
     whole: bool = False
     new_head: bool = False
     fell_back: bool = False  # to training from scratch, when weights could not be fetched
+    options: dict[str, Any] = field(default_factory=dict)  # of the architecture
+    framing: dict[str, Any] = field(default_factory=dict)  # fields of the input's spec
 
     def scales(self, spec: InputSpec) -> bool:
         """Tell whether the weights bring an input scaling that suits ``spec``."""
@@ -49,21 +50,25 @@ class Blueprint:
             return len(self.weights.get("scale.mean", ())) == spec.shape[0]
         return self.weights is not None and spec.in_unit_range and not spec.is_dark
 
+    def built_in(self, n_outputs: int) -> BuiltIn:
+        """Build a named network, with the weights if they are a backbone's."""
+        architecture = Architecture(self.model, self.shape, n_outputs, self.options)
+        if self.weights is None or self.whole:
+            return build(architecture)
+        try:
+            net = build(architecture, self.weights)
+        except (RuntimeError, KeyError) as error:
+            raise CheckpointError(
+                f"The weights in {self.source} do not fit {self.model}. Set model to the "
+                f"architecture that they belong to. {str(error)[:300]}"
+            ) from None
+        net.use_published_scale()
+        return net
+
     def build(self, n_outputs: int) -> nn.Module:
         """Build the network, drawing its new weights from the global generator."""
-        if not isinstance(self.model, str):
-            net = own_module(self.model, self.shape, n_outputs)
-        elif self.weights is None or self.whole:
-            net = build(Architecture(self.model, self.shape, n_outputs))
-        else:
-            try:
-                net = build(Architecture(self.model, self.shape, n_outputs), self.weights)
-            except (RuntimeError, KeyError) as error:
-                raise CheckpointError(
-                    f"The weights in {self.source} do not fit {self.model}. Set model to the "
-                    f"architecture that they belong to. {str(error)[:300]}"
-                ) from None
-            net.use_published_scale()
+        named = isinstance(self.model, str)
+        net = self.built_in(n_outputs) if named else own_module(self.model, self.shape, n_outputs)
         if self.weights is not None and self.whole:
             head = next(name for name, module in net.named_modules() if module is head_of(net))
             names = {*net.state_dict(), *self.weights} if self.new_head and head else ()
@@ -99,7 +104,7 @@ def own_module(model: Any, shape: tuple[int, ...], n_outputs: int) -> nn.Module:
     return copied(net)  # a builder may hand out layers that the caller still holds
 
 
-def _scaled(shape: tuple[int, ...], side: float, multiple: int) -> tuple[int, int]:
+def scaled_size(shape: tuple[int, ...], side: float, multiple: int) -> tuple[int, int]:
     """Give a size of about ``side`` squared pixels, in the proportions of ``shape`` up to 4:1."""
     stretch = math.sqrt(min(max(shape[2] / shape[1], 1 / 4), 4))
     height, width = (
@@ -114,13 +119,15 @@ def _automatic_size(model: Any, shape: tuple[int, ...], dinov2_side: float) -> t
         return shape[1:]
     if model in OWN_NAMES:
         most = 96 if model == "cnn" else 64
-        return shape[1:] if side <= most else _scaled(shape, most, 8)
+        return shape[1:] if side <= most else scaled_size(shape, most, 8)
+    if model == GRAPH:
+        return scaled_size(shape, min(max(side, 64), 224), 32)
     if "dinov2" in model:
-        return _scaled(shape, min(max(side, 112), dinov2_side), _PATCH)
+        return scaled_size(shape, min(max(side, 112), dinov2_side), backbones.DINOV2_PATCH)
     described = backbones.configuration(model)
     if described.fixed_input_size:
         return tuple(described.input_size[1:])
-    return _scaled(shape, min(max(side, 64), described.input_size[1]), 16)
+    return scaled_size(shape, min(max(side, 64), described.input_size[1]), 16)
 
 
 def _input_shape(
@@ -140,8 +147,10 @@ def _input_shape(
         size = _automatic_size(model, survey.shape, dinov2_side() if from_timm else 0)
     else:
         size = tuple(image_size) if isinstance(image_size, tuple | list) else (image_size,) * 2
-    if from_timm and "dinov2" in model and min(size) < _PATCH:
-        raise ValueError(f"image_size={image_size!r} is below DINOv2's patch of {_PATCH} pixels.")
+    if from_timm and "dinov2" in model and min(size) < backbones.DINOV2_PATCH:
+        raise ValueError(
+            f"image_size={image_size!r} is below DINOv2's patch of {backbones.DINOV2_PATCH} pixels."
+        )
     return (channels, *map(int, size))
 
 
@@ -149,25 +158,61 @@ def _from_file(
     model: Any, path: Path, shape_for: Callable[[Any], tuple[int, ...]], image_size: Any
 ) -> Blueprint:
     automatic = isinstance(model, str) and model == "auto"
-    if path.is_dir():
-        saved = rotation.read_saved(path)
-        weights, described = saved.states[folder.NET], saved.description.get("architecture")
-    else:
-        checkpoint = pickled.read(path)
-        weights = pickled.weights_of(checkpoint, path, ("ema", "model", "state_dict"))
-        described = checkpoint.get("architecture") if isinstance(checkpoint, dict) else None
-    if described and isinstance(model, str):
-        earlier = Architecture.from_dict(described)
+    found = weight_files.read(path)
+    weights, earlier = found.weights, found.architecture
+    if earlier and isinstance(model, str):
+        if automatic and (task := earlier.options.get("task", "classify")) != "classify":
+            raise ValueError(f"{path} holds a {task} model. Set model to what should be trained.")
+        options = dict(earlier.options) if automatic else {}
         model = earlier.name if automatic else model
         shape = shape_for(model)
         if len(shape) == len(earlier.input_shape) == 3:
             size = earlier.input_shape[1:] if image_size in ("auto", None) else shape[1:]
             shape = (earlier.input_shape[0], *size)
-        return Blueprint(model, shape, weights, path, whole=True, new_head=True)
+        return Blueprint(model, shape, weights, path, whole=True, new_head=True, options=options)
     if automatic:
         raise ValueError(f"{path} does not name its architecture. Set model as well.")
-    whole = not isinstance(model, str) or model in OWN_NAMES or "scale.mean" in weights
+    whole = not isinstance(model, str) or model in (*OWN_NAMES, GRAPH) or "scale.mean" in weights
     return Blueprint(model, shape_for(model), weights, path, whole, path.is_dir())
+
+
+def is_file(pretrained: Any) -> bool:
+    """Tell whether the ``pretrained`` parameter is a path."""
+    return isinstance(pretrained, str | os.PathLike) and pretrained != "auto"
+
+
+def described_options(model: Any, task: str, pretrained: Any) -> dict[str, Any]:
+    """Give the architecture's options for a model description, which must be for ``task``."""
+    description = descriptions.resolve(model)
+    name = "model" if isinstance(model, dict) else f"model={os.fspath(model)!r}"
+    if (found := descriptions.task_of(description)) != task:
+        example = {"classify": "-cls", "detect": "", "segment": "-seg", "pose": "-pose"}[task]
+        raise ValueError(
+            f"{name} has a {found} head, and this estimator needs a {task} head, as "
+            f"'yolov8n{example}' has."
+        )
+    if pretrained != "auto" and pretrained and not is_file(pretrained):
+        raise backbones.WeightsUnavailableError(
+            f"{name} has no published weights. Give pretrained a file of them, or False."
+        )
+    return {"task": task, "description": description}
+
+
+def fetched(model: str, fallback: str | None) -> dict[str, Tensor] | None:
+    """Give a backbone's published weights. Failing that, warn of the ``fallback``, or raise."""
+    try:
+        weights = None if model in OWN_NAMES else backbones.published_weights(model)
+        if weights is None:
+            raise backbones.WeightsUnavailableError(f"{model} has no weights on huggingface.co.")
+    except backbones.WeightsUnavailableError as error:
+        mend = "Connect once to fetch them, or pass a local file as pretrained='weights.pth'."
+        if fallback is None:
+            raise backbones.WeightsUnavailableError(f"{error} {mend}") from error
+        warn(
+            f"{error} Training all of {fallback!r} from scratch, which needs far more data. {mend}"
+        )
+        return None
+    return weights
 
 
 def draw_up(
@@ -184,12 +229,15 @@ def draw_up(
     def shape_for(chosen: Any) -> tuple[int, ...]:
         return _input_shape(chosen, survey, image_size, dinov2_side)
 
+    if descriptions.is_description(model):
+        options = described_options(model, "classify", pretrained)
+        start = pretrained if is_file(pretrained) else False
+        return replace(draw_up(GRAPH, start, image_size, survey, dinov2_side), options=options)
     if survey.opaque and isinstance(model, str):
         survey = replace(survey, shape=(3, *survey.shape[1:]))
-    if isinstance(pretrained, str) and pretrained == "auto":
-        pretrained = None
-    elif isinstance(pretrained, str) or hasattr(pretrained, "__fspath__"):
+    if is_file(pretrained):
         return _from_file(model, Path(pretrained).expanduser(), shape_for, image_size)
+    pretrained = None if pretrained == "auto" else pretrained
     if not isinstance(model, str):
         return Blueprint(model, shape_for(model))
     declined = pretrained is not None and not pretrained
@@ -199,21 +247,12 @@ def draw_up(
         photos = math.prod(survey.shape[1:]) > SMALL_IMAGE_PIXELS and survey.shape[0] in (1, 3)
         suited = fallback == "cnn" and (photos or pretrained or not trains)
         model = backbones.DINOV2 if suited and not declined else fallback
-    if model not in OWN_NAMES:
+    if model not in (*OWN_NAMES, GRAPH):
         backbones.configuration(model)
     if declined or (model in OWN_NAMES and not pretrained):
         return Blueprint(model, shape_for(model))
     shape_for(fallback if model == backbones.DINOV2 and fallback == "cnn" else model)  # fail early
-    try:
-        weights = None if model in OWN_NAMES else backbones.published_weights(model)
-        if weights is None:
-            raise backbones.WeightsUnavailableError(f"{model} has no weights on huggingface.co.")
-    except backbones.WeightsUnavailableError as error:
-        mend = "Connect once to fetch them, or pass a local file as pretrained='weights.pth'."
-        if pretrained or not trains:
-            raise backbones.WeightsUnavailableError(f"{error} {mend}") from error
-        warn(
-            f"{error} Training all of {fallback!r} from scratch, which needs far more data. {mend}"
-        )
+    weights = fetched(model, None if pretrained or not trains else fallback)
+    if weights is None:
         return Blueprint(fallback, shape_for(fallback), fell_back=True)
     return Blueprint(model, shape_for(model), weights, "the published file")

@@ -52,7 +52,7 @@ class Classifier(ClassifierMixin, Supervised):
     class_weight: dict[Any, float] | str | None = None
 
     _saved_as: ClassVar[str] = "Classifier"
-    _output_name: ClassVar[str] = "probabilities"
+    _output_names: ClassVar[tuple[str, ...]] = ("probabilities",)
 
     def partial_fit(
         self, X: Any, y: Any = None, classes: Any = None, sample_weight: Any = None
@@ -257,10 +257,7 @@ class Classifier(ClassifierMixin, Supervised):
         return np.unique(y, return_inverse=True)[1] if y.ndim == 1 else None
 
     def _describe_targets(self, y: np.ndarray) -> dict[str, Any]:
-        classes = np.unique(y) if y.ndim == 1 else np.arange(y.shape[1])
-        return {
-            "classes": str(classes.tolist()) if len(classes) <= 30 else identity.digest(classes)
-        }
+        return identity.of_classes(np.unique(y) if y.ndim == 1 else np.arange(y.shape[1]))
 
     def _n_outputs(self) -> int:
         return len(self.classes_)

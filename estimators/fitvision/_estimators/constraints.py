@@ -47,19 +47,35 @@ def _instance(words: str, *types: type) -> Kind:
     return Kind(words, lambda value: isinstance(value, types))
 
 
+def _settings(names: tuple[str, ...], **kinds: Kind) -> Kind:
+    def holds(value: Any) -> bool:
+        named = isinstance(value, dict) and value.get("name") in names
+        rest = {k: v for k, v in value.items() if k != "name"} if named else {}
+        return named and all(key in kinds and kinds[key].holds(v) for key, v in rest.items())
+
+    listed = " or ".join(f"{key!r} ({kind.words})" for key, kind in kinds.items())
+    return Kind(f"a dict with such a 'name' and optionally {listed}", holds)
+
+
 _BOOL = _instance("True, False", bool, np.bool_)
 _CODE = Kind("a callable", callable)
 _PATH = _instance("a path", str, os.PathLike)
 _POSITIVE = _number("a number above 0", lambda v: 0 < v < math.inf)
 _NOT_NEGATIVE = _number("a number of at least 0", lambda v: 0 <= v < math.inf)
 _FRACTION = _number("a number between 0 and 1", lambda v: 0 < v < 1)
+_BELOW_ONE = _number("a number from 0 to below 1", lambda v: 0 <= v < 1)
+_UNIT = _number("a number from 0 to 1", lambda v: 0 <= v <= 1)
+_LIST = _instance("a list of numbers", list, tuple, np.ndarray)
 _SIZE = Kind(
     "(height, width)",
     lambda v: isinstance(v, tuple | list) and len(v) == 2 and all(map(_whole(1).holds, v)),
 )
 
 ALLOWED: dict[str, tuple[Kind | str | None, ...]] = {
-    "model": (_instance("a name", str), Kind("a torch module, or a function for one", callable)),
+    "model": (
+        _instance("a name or a model YAML", str, os.PathLike, dict),
+        Kind("a torch module, or a function for one", callable),
+    ),
     "pretrained": ("auto", _BOOL, _PATH),
     "freeze": ("auto", None, _BOOL, _whole(0)),
     "epochs": ("auto", _whole(1)),
@@ -67,15 +83,21 @@ ALLOWED: dict[str, tuple[Kind | str | None, ...]] = {
     "batch_size": ("auto", _whole(1)),
     "lr": ("auto", _POSITIVE),
     "weight_decay": ("auto", _NOT_NEGATIVE),
-    "optimizer": ("auto", *OPTIMIZERS, _CODE),
-    "schedule": ("auto", None, *SCHEDULES, _CODE),
+    "optimizer": ("auto", *OPTIMIZERS, _settings(OPTIMIZERS, momentum=_BELOW_ONE), _CODE),
+    "schedule": (
+        "auto",
+        None,
+        *SCHEDULES,
+        _settings(SCHEDULES, warm_up=_BELOW_ONE, final=_UNIT),
+        _CODE,
+    ),
     "criterion": (None, _CODE),
     "class_weight": (None, "balanced", _instance("a dict", dict, list)),
     "grad_clip": (None, _POSITIVE),
     "accumulate": (_whole(1),),
     "ema": (None, _BOOL, _FRACTION),
     "precise_bn": ("auto", _BOOL, _whole(1)),
-    "augment": (None, _instance("'auto', a name or a list of names", str, list, tuple)),
+    "augment": (None, _instance("'auto', a name or a list of names", str, list, tuple, dict)),
     "transform": (None, _CODE),
     "predict_transform": ("same", None, _CODE),
     "tta": (_BOOL,),
@@ -84,7 +106,7 @@ ALLOWED: dict[str, tuple[Kind | str | None, ...]] = {
     "on_error": ("raise", "skip"),
     "memory_limit": (_NOT_NEGATIVE,),
     "workers": ("auto", _whole(0)),
-    "validation_fraction": (None, _number("a number from 0 to below 1", lambda v: 0 <= v < 1)),
+    "validation_fraction": (None, _BELOW_ONE),
     "early_stopping": (_BOOL,),
     "patience": (_whole(1),),
     "callbacks": (None, Kind("callbacks", lambda v: not isinstance(v, str | Real | Mapping))),
@@ -96,6 +118,12 @@ ALLOWED: dict[str, tuple[Kind | str | None, ...]] = {
     "precision": PRECISIONS,
     "random_state": (None, _whole(0), _instance("a RandomState", np.random.RandomState)),
     "verbose": (_BOOL, _whole(0)),
+    "conf": (_UNIT,),
+    "iou": (_UNIT,),
+    "max_detections": (_whole(1),),
+    "loss_gains": (None, _instance("a dict", dict)),
+    "flip_idx": ("auto", None, _LIST),
+    "sigmas": (None, _POSITIVE, _LIST),
 }
 
 

@@ -66,7 +66,7 @@ class Embedder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
     """
 
     _saved_as: ClassVar[str] = "Embedder"
-    _output_name: ClassVar[str] = "features"
+    _output_names: ClassVar[tuple[str, ...]] = ("features",)
 
     def fit(self, X: Any, y: Any = None) -> Self:
         """Build the network, and take the input size and scale from X.

@@ -28,12 +28,12 @@ class Deployed(nn.Module):
     """Takes values on the scale of the training data, and gives the estimator's results."""
 
     def __init__(
-        self, model: nn.Module, divisor: float, results: Callable[[nn.Module, Tensor], Tensor]
+        self, model: nn.Module, divisor: float, results: Callable[[nn.Module, Tensor], Any]
     ) -> None:
         super().__init__()
         self.model, self.divisor, self.results = model, divisor, results
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor) -> Any:
         return self.results(self.model, x if self.divisor == 1 else x / self.divisor)
 
 
@@ -53,7 +53,11 @@ def _quietly() -> Iterator[None]:
 
 
 def export(
-    module: Deployed, example: Tensor, path: Path, output: str, metadata: Mapping[str, Any]
+    module: Deployed,
+    example: Tensor,
+    path: Path,
+    outputs: tuple[str, ...],
+    metadata: Mapping[str, Any],
 ) -> None:
     """Write ``module`` atomically, in the format that the suffix of ``path`` names."""
     onnx = path.suffix.lower() == ".onnx"
@@ -80,7 +84,7 @@ def export(
             dynamo=True,
             dynamic_shapes=shapes,
             input_names=["input"],
-            output_names=[output],
+            output_names=list(outputs),
             verbose=False,
         )
     assert converted is not None

@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from fitvision._estimators import identity
-from fitvision._estimators.targets import as_targets, as_weights
+from fitvision._estimators.targets import as_weights
 from fitvision._utils.seeds import derive
 from fitvision.datasets.batches import Examples
 from fitvision.datasets.loading import Loader
 from fitvision.datasets.samples import Samples, labels_within, with_transform
 
 if TYPE_CHECKING:
-    from fitvision._estimators.supervised import Supervised
+    from fitvision._estimators.trainable import Trainable
 
 
 @dataclass
@@ -28,7 +28,7 @@ class Labelled:
 
     @classmethod
     def check(
-        cls, estimator: Supervised, X: Any, y: Any, weights: Any, *, reset: bool, suffix: str = ""
+        cls, estimator: Trainable, X: Any, y: Any, weights: Any, *, reset: bool, suffix: str = ""
     ) -> Labelled:
         """Check X, y and the weights. ``suffix`` completes the first two's names."""
         names = ("X" + suffix, "y" + suffix)
@@ -39,7 +39,7 @@ class Labelled:
                 f"{names[1]} is None."
             )
         samples = estimator._samples(X, reset=reset, name=names[0])
-        targets = estimator._check_targets(as_targets(y, len(samples), names))
+        targets = estimator._targets(y, samples, names)
         return cls(samples, targets, as_weights(weights, len(samples)))
 
 
@@ -73,7 +73,7 @@ class FitData:
     @classmethod
     def load(
         cls,
-        estimator: Supervised,
+        estimator: Trainable,
         given: Labelled,
         held: Labelled | None,
         loader: Loader,
@@ -82,7 +82,7 @@ class FitData:
         partial: bool,
     ) -> FitData:
         """Read the samples and encode the targets; with ``learn``, first learn the encoding."""
-        loaded = loader.load(given.samples)
+        loaded = loader.load(given.samples, "X", whole=False)
         rows = loaded.readable
         weights = estimator._weigh(given.y, given.weights)
         if weights is not None:
@@ -100,12 +100,12 @@ class FitData:
         train = everything if partial else everything.only(rows)
         validation, hashes = None, {"X": loaded.digest, "X_val": None}
         transform = estimator._transform_to_predict()
-        if held_rows is not None and transform is vars(estimator)["transform"]:
+        if held_rows is not None and transform is vars(estimator).get("transform"):
             validation = everything.only(held_rows)
         elif held_rows is not None:
             held = Labelled(given.samples[held_rows], given.y[held_rows], None)
         if held is not None:
-            loaded = loader.load(with_transform(held.samples, transform), "X_val")
+            loaded = loader.load(with_transform(held.samples, transform), "X_val", whole=True)
             targets = estimator._encode(held.y, "y_val")
             validation = replace(
                 everything, store=loaded.store, rows=loaded.readable, targets=targets, weights=None

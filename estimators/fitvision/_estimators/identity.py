@@ -10,6 +10,7 @@ from __future__ import annotations
 import dis
 import functools
 import hashlib
+import json
 import os
 import re
 import sys
@@ -27,10 +28,13 @@ from torch import nn
 from fitvision._utils.messages import first_few
 from fitvision._utils.seeds import draw_seed
 from fitvision.checkpoint import CheckpointError, folder
+from fitvision.nets import descriptions
+from fitvision.structures import Instances
 
 # These change how long, where or how visibly a run trains, but not what it computes.
 _FREE = {
     *("epochs", "max_time", "device", "workers", "memory_limit", "verbose", "callbacks", "tta"),
+    "conf",
     *("checkpoint_dir", "checkpoint_every", "resume", "warm_start"),
 }
 _MAX_DEPTH, _MAX_ITEMS = 8, 256
@@ -45,8 +49,24 @@ def digest(value: Any) -> str | None:
     if value is None:
         return None
     array = np.asarray(value.detach().cpu().double() if isinstance(value, torch.Tensor) else value)
+    if array.dtype == object and array.size and isinstance(array.flat[0], Instances):
+        return digest([_of_objects(found) for found in array.flat])
     data = repr(array.tolist()).encode() if array.dtype.kind in "OU" else array.tobytes()
     return hashlib.sha256(repr(array.shape).encode() + data).hexdigest()
+
+
+def _of_objects(found: Instances) -> str | None:
+    fields = (found.boxes, found.labels, found.keypoints, found.iscrowd, found.area, found.flip_idx)
+    shapes = [
+        digest(shape["counts"] if isinstance(shape, dict) else [digest(piece) for piece in shape])
+        for shape in found._shapes or ()
+    ]
+    return digest([*map(digest, fields), *shapes])
+
+
+def of_classes(classes: np.ndarray) -> dict[str, Any]:
+    """Give the classes as a fact, in words if they are few."""
+    return {"classes": str(classes.tolist()) if len(classes) <= 30 else digest(classes)}
 
 
 def of_weights(state: Mapping[str, Any]) -> str | None:
@@ -157,6 +177,10 @@ def of_parameters(parameters: Mapping[str, Any]) -> dict[str, Any]:
     facts: dict[str, Any] = {}
     for name in sorted(parameters.keys() - _FREE):
         facts.update(_facts(name, parameters[name]))
+    if descriptions.is_description(model := parameters["model"]):  # by content, as weights are
+        facts = {name: fact for name, fact in facts.items() if name.partition(".")[0] != "model"}
+        with suppress(FileNotFoundError):
+            facts["model"] = digest(json.dumps(descriptions.resolve(model), sort_keys=True))
     if isinstance(criterion := parameters.get("criterion"), nn.Module):
         facts["criterion's weights"] = of_weights(criterion.state_dict())
     source = parameters["pretrained"]

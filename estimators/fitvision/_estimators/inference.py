@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Generator
+from contextlib import closing, suppress
 
 import torch
 from torch import Tensor, nn
@@ -23,6 +23,7 @@ from fitvision.nets import BuiltIn
 from fitvision.tasks.outputs import as_matrix
 
 FUSE_FROM = 32  # samples; for fewer, making the fused copy takes longer than it saves
+Batches = Generator[tuple[nn.Module, Runtime, Tensor], None, None]
 
 
 def batch_size_for(spec: InputSpec, device: torch.device) -> int:
@@ -43,6 +44,7 @@ def runtime_for(model: nn.Module, device: torch.device, precision: str) -> Runti
     return Runtime(device, "float32" if precision == "auto" else precision)
 
 
+@torch.no_grad()
 def _prepared(
     model: nn.Module, runtime: Runtime, x: Tensor, *, tune: bool
 ) -> tuple[nn.Module, Runtime]:
@@ -63,35 +65,41 @@ def _prepared(
     return model, runtime
 
 
-@torch.no_grad()
-def run_on(
-    model: nn.Module,
-    samples: Samples,
-    spec: InputSpec,
-    runtime: Runtime,
-    step: Callable[[nn.Module, Runtime, Tensor], Tensor],
-    batch_size: int | None = None,
-) -> Tensor:
-    """Apply ``step`` to every batch, and join its results on the CPU."""
+def batches(
+    model: nn.Module, samples: Samples, spec: InputSpec, runtime: Runtime, batch_size: int | None
+) -> Batches:
+    """Yield every batch, after a version of the network and the runtime that are quick on it."""
     tune = spec.is_image and len(samples) >= FUSE_FROM and has_convolutions(model)
     to = Placement(runtime.device, runtime.dtype)
-    batches = in_order(samples, spec, to, batch_size or batch_size_for(spec, runtime.device))
-    first = next(batches)
+    inputs = in_order(samples, spec, to, batch_size or batch_size_for(spec, runtime.device))
+    first = next(inputs)
     with memory_reused(tune and runtime.device.type == "cpu"):
         model, runtime = _prepared(model, runtime, first, tune=tune)
-        results = None
-        done = 0
-        for x in itertools.chain([first], batches):
+        for x in itertools.chain([first], inputs):
+            yield model, runtime, x
+
+
+def not_a_number(row: int) -> ValueError:
+    """Explain NaN among the results."""
+    return ValueError(
+        f"The model gives NaN for row {row} of X. Its values may be far outside those of the "
+        "training data, or too large for the precision."
+    )
+
+
+@torch.no_grad()
+def joined(step: Callable[[nn.Module, Runtime, Tensor], Tensor], given: Batches, n: int) -> Tensor:
+    """Apply ``step`` to every batch, and join its ``n`` results on the CPU."""
+    results, done = None, 0
+    with closing(given):
+        for model, runtime, x in given:
             result = step(model, runtime, x)
             if results is None:  # one block, as small ones between activations fragment the heap
-                results = result.new_empty(len(samples), *result.shape[1:])
+                results = result.new_empty(n, *result.shape[1:])
             results[done : done + len(x)] = result
             done += len(x)
     assert results is not None
     results = results.cpu()
     if (broken := results.isnan().flatten(1).any(1)).any():
-        raise ValueError(
-            f"The model gives NaN for row {int(broken.int().argmax())} of X. Its values may be "
-            "far outside those of the training data, or too large for the precision."
-        )
+        raise not_a_number(int(broken.int().argmax()))
     return results

@@ -17,6 +17,7 @@ from fitvision._utils.seeds import derive, generators_restored, seeded
 from fitvision.checkpoint import CheckpointError, codec, folder, tensors
 from fitvision.engine.runtime import resolve_device
 from fitvision.nets import Architecture, BuiltIn, build
+from fitvision.nets.built_in import OWN_BACKBONE
 
 if TYPE_CHECKING:
     from fitvision._estimators.base import Estimator
@@ -87,12 +88,14 @@ def restore_fitted(estimator: Estimator, saved: folder.Saved) -> None:
     )
     # The seed of fit, for what a builder draws and a state dict does not hold.
     with generators_restored(), seeded(derive(fitted.get("seed_"), "network")):
-        if saved.description.get("architecture"):
-            model: Any = build(Architecture.from_dict(decoded(saved, "architecture")))
-        else:
+        model: Any = None
+        described = saved.description.get("architecture") and decoded(saved, "architecture")
+        if not described or described.get("name") == OWN_BACKBONE:
             if isinstance(own := require("model", estimator.model), str):
                 require("model", codec.Missing("a module"))
             model = own_module(own, estimator._spec.shape, estimator._details["n_outputs"])
+        if described:
+            model = build(Architecture.from_dict(described), backbone=model)
     dtype = torch.float64 if fitted.get("precision_") == "float64" else torch.float32
     tensors.load_exactly(model.to(dtype), saved.states[folder.NET], saved.folder / folder.NET)
     if any(isinstance(module, LazyModuleMixin) for module in model.modules()):

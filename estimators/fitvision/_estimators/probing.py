@@ -19,9 +19,10 @@ from fitvision.engine.batch_norm import lone_sample_allowed
 from fitvision.engine.clock import Clock
 from fitvision.engine.runtime import Runtime, resolve_precision
 from fitvision.nets import BuiltIn
+from fitvision.nets.backbones import DINOV2_PATCH
 from fitvision.tasks.outputs import as_matrix
 
-_DINOV2_FLOPS_A_PATCH, _PATCH = 48e6, 14
+_DINOV2_FLOPS_A_PATCH = 48e6
 
 
 def has_convolutions(model: nn.Module) -> bool:
@@ -103,7 +104,8 @@ def seconds_a_sample(model: nn.Module, runtime: Runtime, x: Tensor, batch_size: 
 
     def timed(n: int) -> float:
         inputs, started = x[:1].expand(n, *x.shape[1:]).contiguous(), monotonic()
-        as_matrix(runtime.forward(model, inputs)).cpu()
+        runtime.forward(model, inputs)
+        inputs.flatten()[:1].cpu()  # waits for the device
         return monotonic() - started
 
     n = min(2, batch_size)
@@ -130,7 +132,7 @@ def dinov2_side(samples: Samples, clock: Clock, device: torch.device) -> float:
     flops = 0.7 * 2 * 1024 * 384 * 1536 / min(times)  # a whole network runs below the peak
     seconds = 0.7 * clock.remaining() - n * _seconds_to_decode(samples)
     patches = max(seconds, 0) * flops / (n * _DINOV2_FLOPS_A_PATCH)
-    return min(max(_PATCH * math.sqrt(patches), 70), 224)
+    return min(max(DINOV2_PATCH * math.sqrt(patches), 70), 224)
 
 
 def _seconds_to_decode(samples: Samples) -> float:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -39,7 +40,7 @@ class Recipe:
     weight_decay: float | None
     optimizer: str
     schedule: str
-    augment: tuple[str, ...]
+    augment: Any
 
 
 def batch_size_for(kind: str, n: int) -> int:
@@ -88,41 +89,65 @@ def _augmentation(situation: Situation, epochs: float) -> tuple[str, ...]:
     return ("shift",) if epochs > _LONG_RUN and min(shape[1:]) >= 16 else ()
 
 
+def given(parameters: Mapping[str, Any], name: str, automatic: Any) -> Any:
+    """Give a parameter's value, or what stands for "auto"."""
+    value = parameters[name]
+    return automatic if isinstance(value, str) and value == "auto" else value
+
+
+def length(parameters: Mapping[str, Any], automatic: int) -> int:
+    """Resolve ``epochs``. Under a time limit, a run may grow to fill it."""
+    timed = parameters["max_time"] is not None
+    return int(given(parameters, "epochs", automatic * (_MAY_FILL if timed else 1)))
+
+
+def _name(choice: Any) -> str:
+    return (
+        "custom"
+        if callable(choice)
+        else str(choice["name"] if isinstance(choice, dict) else choice)
+    )
+
+
+def descent(
+    parameters: Mapping[str, Any], optimizer: str, rates: Callable[[str], tuple[float, float]]
+) -> dict[str, Any]:
+    """Resolve the optimizer, schedule, rate and decay. ``rates`` gives an optimizer's usual two."""
+    optimizer = _name(given(parameters, "optimizer", optimizer))
+    lr, decay = None, None
+    if optimizer != "custom":
+        lr, decay = rates(optimizer)
+        # A step shrinks weights by rate × decay, which a higher rate must not make ruinous.
+        decay *= min(1, lr / given(parameters, "lr", lr))
+    lr, decay = given(parameters, "lr", lr), given(parameters, "weight_decay", decay)
+    return {
+        "optimizer": optimizer,
+        "schedule": _name(given(parameters, "schedule", "linear") or "constant"),
+        "lr": None if lr is None else float(lr),
+        "weight_decay": None if decay is None else float(decay),
+    }
+
+
 def choose(parameters: Mapping[str, Any], situation: Situation, *, one_epoch: bool) -> Recipe:
     """Resolve the training parameters; one that the user set is kept.
 
     ``one_epoch`` is for ``partial_fit``, which cannot know the run's length and so has no schedule.
     """
-
-    def given(name: str, automatic: Any) -> Any:
-        value = parameters[name]
-        return automatic if isinstance(value, str) and value == "auto" else value
-
     kind, n = situation.kind, situation.n_samples
-    batch_size = int(given("batch_size", batch_size_for(kind, n)))
-    epochs = _epochs(kind, n, math.ceil(n / batch_size / parameters["accumulate"]))
-    if parameters["max_time"] is not None and kind != "head":
-        epochs *= _MAY_FILL
-    epochs = 1 if one_epoch else int(given("epochs", epochs))
-    optimizer = given("optimizer", "muon" if kind == "cnn" else "adamw")
-    lr: float | None = None
-    decay: float | None = None
-    if isinstance(optimizer, str):
-        usual_lr, usual_decay = _rates(optimizer, kind, n, one_epoch=one_epoch)
-        lr = usual_lr
-        # A step shrinks weights by rate × decay, which a higher rate must not make ruinous.
-        decay = usual_decay * min(1, usual_lr / given("lr", usual_lr))
-    else:
-        optimizer = "custom"
-    lr, decay = given("lr", lr), given("weight_decay", decay)
-    schedule = (not one_epoch and given("schedule", "linear")) or "constant"
-    names = given("augment", _augmentation(situation, min(epochs, situation.affordable_epochs)))
+    if one_epoch:
+        parameters = {**parameters, "epochs": 1, "schedule": None}
+    batch_size = int(given(parameters, "batch_size", batch_size_for(kind, n)))
+    usual = _epochs(kind, n, math.ceil(n / batch_size / parameters["accumulate"]))
+    epochs = (
+        int(given(parameters, "epochs", usual)) if kind == "head" else length(parameters, usual)
+    )
+    rates = functools.partial(_rates, kind=kind, n=n, one_epoch=one_epoch)
+    automatic = _augmentation(situation, min(epochs, situation.affordable_epochs))
     return Recipe(
         epochs=epochs,
         batch_size=batch_size,
-        lr=None if lr is None else float(lr),
-        weight_decay=None if decay is None else float(decay),
-        optimizer=str(optimizer),
-        schedule=str(schedule) if isinstance(schedule, str) else "custom",
-        augment=augment.parse(names, images=len(situation.shape) == 3),
+        augment=augment.parse(
+            given(parameters, "augment", automatic), images=len(situation.shape) == 3
+        ),
+        **descent(parameters, "muon" if kind == "cnn" else "adamw", rates),
     )

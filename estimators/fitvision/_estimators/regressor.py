@@ -46,7 +46,7 @@ class Regressor(RegressorMixin, Supervised):
     """
 
     _saved_as: ClassVar[str] = "Regressor"
-    _output_name: ClassVar[str] = "predictions"
+    _output_names: ClassVar[tuple[str, ...]] = ("predictions",)
     _augments_unasked: ClassVar[bool] = False
 
     def partial_fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:

@@ -14,7 +14,7 @@ from fitvision.checkpoint import CheckpointError, folder, journal
 from fitvision.checkpoint.rotation import Checkpoints
 
 if TYPE_CHECKING:
-    from fitvision._estimators.supervised import Supervised
+    from fitvision._estimators.trainable import Trainable
 
 
 class RunRecord:
@@ -25,7 +25,7 @@ class RunRecord:
         self.saved: folder.Saved | None = None
         self.facts: dict[str, Any] = {}
 
-    def open(self, estimator: Supervised, stack: ExitStack, *, warm: bool, partial: bool) -> None:
+    def open(self, estimator: Trainable, stack: ExitStack, *, warm: bool, partial: bool) -> None:
         """Lock the folder until ``stack`` closes, and read the checkpoint if asked to resume."""
         if estimator.checkpoint_dir is None:
             if estimator.resume:
@@ -54,7 +54,7 @@ class RunRecord:
             identity.check_same(self.facts, facts, self.saved.folder)
         self.facts.update(facts)
 
-    def _confirm_start(self, estimator: Supervised, warm: bool) -> None:
+    def _confirm_start(self, estimator: Trainable, warm: bool) -> None:
         start = identity.of_weights(estimator.model_.state_dict()) if warm else None
         # A warm estimator that holds the checkpoint's own weights is that run, further on.
         if self.saved is None or (

@@ -1,4 +1,4 @@
-"""What Classifier and Regressor share: the training parameters, ``fit`` and ``embed``."""
+"""What Classifier and Regressor share: their parameters, ``fit`` and ``embed``."""
 
 from __future__ import annotations
 
@@ -8,23 +8,25 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
 import numpy as np
-from sklearn.utils.validation import check_is_fitted
 from torch import Tensor, nn
 
-from fitvision._estimators.base import Estimator, PathLike
+from fitvision._estimators.base import Estimator
 from fitvision._estimators.constraints import require
-from fitvision._estimators.fitting import Fit
-from fitvision.datasets.samples import Samples, labels_within, with_transform
+from fitvision._estimators.sample_fitting import SampleFit
+from fitvision._estimators.targets import as_targets
+from fitvision._estimators.trainable import Trainable
+from fitvision.datasets.samples import Samples, with_transform
 from fitvision.engine.runtime import Runtime
 from fitvision.nets.stages import head_of, input_of
 from fitvision.tasks.classification import Classification
 from fitvision.tasks.outputs import as_matrix
 from fitvision.tasks.regression import Regression
 
-PARAMETERS = """model : str, torch.nn.Module or callable, default="auto"
+_PARAMETERS = """model : str, torch.nn.Module or callable, default="auto"
         "auto" picks "mlp" for rows, "cnn" for images of up to 64 × 64 pixels, and a pretrained
-        DINOv2 for photos. Any timm name works. So does your own module, of which a copy is
-        trained, or a function that builds one; it is passed whichever it names of ``n_outputs``
+        DINOv2 for photos. Any timm name works, and so does "yolov8n-cls" or a model YAML. So
+        does your own module, of which a copy is trained, or a function that builds one; it is
+        passed whichever it names of ``n_outputs``
         (or ``n_classes``, ``num_classes``), ``input_shape``, ``in_channels`` and ``n_features``.
     pretrained : bool, path or "auto", default="auto"
         "auto" uses published weights where there are any, and warns if they cannot be fetched;
@@ -32,27 +34,9 @@ PARAMETERS = """model : str, torch.nn.Module or callable, default="auto"
     freeze : bool, int or "auto", default="auto"
         ``True`` trains the head alone; a number freezes that many stages from the input. "auto"
         freezes all of DINOv2, and the first three quarters of other pretrained backbones.
-    epochs : int or "auto", default="auto"
-        Passes over the data.
-    max_time : float, optional
-        Seconds for all of ``fit``. The schedule is shortened to end within them, and with
-        ``epochs="auto"`` may grow tenfold to fill them. A timed run is not reproducible.
-    batch_size : int or "auto", default="auto"
-        Samples in a batch.
-    lr, weight_decay : float or "auto", default="auto"
-        The peak learning rate, and the decay of weights other than biases and norms.
-    optimizer : {"auto", "adamw", "adam", "sgd", "muon"} or callable, default="auto"
-        A callable gets the parameters, and ``lr`` and ``weight_decay`` if you set them.
-    schedule : {"auto", "linear", "cosine", "constant"} or callable, default="auto"
-        "linear" and "cosine" warm up for a tenth of the run. A callable gets the optimizer and
-        gives a torch scheduler, stepped each epoch, or each step if it names ``total_steps``.
     criterion : callable, optional
         Your own loss, ``criterion(outputs, targets)``. For weights or mixup it needs a
         ``reduction`` attribute, or must give one loss a sample.
-    grad_clip : float, optional
-        The largest norm of the gradient.
-    accumulate : int, default=1
-        Batches whose gradients make one step.
     ema : bool or float, default=False
         Predict with a moving average of the weights. A float is its decay; ``True`` is 0.9999.
     precise_bn : bool, int or "auto", default="auto"
@@ -71,57 +55,7 @@ PARAMETERS = """model : str, torch.nn.Module or callable, default="auto"
         Average each image's outputs with those of its mirror image when predicting.
     image_size : int, (height, width), "auto" or None, default="auto"
         Every image is stretched to this size. ``None`` is the median size of the training images.
-    layout : {"auto", "NHW", "NHWC", "NCHW"}, default="auto"
-        The axes of image arrays. "auto" takes the smaller of axes 1 and 3 as the channels.
-    on_error : {"raise", "skip"}, default="raise"
-        What ``fit`` does about unreadable pictures. Prediction always raises.
-    memory_limit : float, default=2048
-        MiB for decoded pictures and frozen features. A larger set streams from its files.
-    workers : int or "auto", default="auto"
-        Processes that read a streamed set.
-    validation_fraction : float, optional
-        The share of the samples to hold out and score after each epoch.
-    early_stopping : bool, default=False
-        Stop after ``patience`` epochs without a better validation score, and restore the best
-        weights. Holds out a tenth, unless told otherwise.
-    patience : int, default=5
-        See ``early_stopping``.
-    callbacks : list, optional
-        :class:`Callback` objects, or functions called with the run after each epoch.
-    checkpoint_dir : path, optional
-        Save there after each epoch, in the folders ``last``, ``previous`` and ``best``.
-    checkpoint_every : float or None, default=300
-        Seconds between checkpoints within an epoch.
-    resume : bool, default=False
-        Continue the run in ``checkpoint_dir``, or start if there is none.
-    warm_start : bool, default=False
-        Have ``fit`` go on from the fitted weights and optimizer state.
-    device : str or torch.device, default="auto"
-        "auto" picks CUDA, MPS or the CPU.
-    precision : {"auto", "float32", "float64", "bfloat16", "float16"}, default="auto"
-        "auto" trains in bfloat16 where the hardware has it and it pays, and predicts in float32.
-    random_state : int or RandomState, optional
-        Decides all randomness. The global generators are left as found.
-    verbose : int, default=1
-        0 prints nothing, 1 shows progress, and 2 also keeps a line for each epoch."""
-
-ATTRIBUTES = """model_ : torch.nn.Module
-        The trained network, in evaluation mode.
-    history_ : list of dict
-        A row an epoch: ``epoch``, ``loss``, ``lr``; with validation, ``val_loss`` and
-        ``val_score``.
-    n_iter_ : int
-        Epochs trained.
-    best_epoch_, best_score_ : int, and float or None
-        The best epoch of the last run, counted from 1, and its validation score.
-    input_shape_ : tuple of int
-        What the network takes: (features,) or (channels, height, width).
-    n_features_in_, feature_names_in_ : int, ndarray
-        As in scikit-learn, when X has feature rows.
-    epochs_, batch_size_, lr_, weight_decay_, optimizer_, schedule_, augment_ : various
-        What each of these parameters was resolved to.
-    image_size_, freeze_, pretrained_, device_, precision_, seed_ : various
-        Likewise; ``seed_`` as ``random_state`` repeats the run."""
+    {training}"""
 
 
 class _HiddenUnlessSet:
@@ -140,70 +74,23 @@ class _HiddenUnlessSet:
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
-class Supervised(Estimator):
+class Supervised(Trainable):
     """An estimator that learns one target for each whole sample."""
 
-    freeze: bool | int | str | None = "auto"
-    epochs: int | str = "auto"
-    max_time: float | None = None
-    lr: float | str = "auto"
-    weight_decay: float | str = "auto"
-    optimizer: str | Callable[..., Any] = "auto"
-    schedule: str | Callable[..., Any] | None = "auto"
     criterion: Callable[..., Any] | None = None
-    grad_clip: float | None = None
-    accumulate: int = 1
-    ema: bool | float | None = False
-    precise_bn: bool | int | str = "auto"
-    augment: str | list[str] | tuple[str, ...] | None = "auto"
     transform: Any = _HiddenUnlessSet()
     predict_transform: Callable[..., Any] | str | None = "same"
     tta: bool = False
-    on_error: str = "raise"
-    memory_limit: float = 2048
-    workers: int | str = "auto"
-    validation_fraction: float | None = None
-    early_stopping: bool = False
-    patience: int = 5
-    callbacks: Any = None
-    checkpoint_dir: PathLike | None = None
-    checkpoint_every: float | None = 300
-    resume: bool = False
-    warm_start: bool = False
-    verbose: int = 1
 
     _augments_unasked: ClassVar[bool] = True
-
-    def __init_subclass__(cls, **kwargs: Any) -> None:
-        super().__init_subclass__(**kwargs)
-        if cls.__doc__:
-            filled = cls.__doc__.replace("{parameters}", PARAMETERS)
-            cls.__doc__ = filled.replace("{attributes}", ATTRIBUTES)
+    _fitting: ClassVar[type[SampleFit]] = SampleFit
+    _parameter_docs: ClassVar[str] = _PARAMETERS
 
     def get_params(self, deep: bool = True) -> dict[str, Any]:
         """Give the parameters by name, as scikit-learn's ``BaseEstimator.get_params`` does."""
         visible = object.__new__(type(self))
         visible.__dict__.update(vars(self), transform=False)
         return {**Estimator.get_params(visible, deep), "transform": vars(self)["transform"]}
-
-    def _forget(self) -> None:
-        super()._forget()
-        self.history_: list[dict[str, Any]]
-        self.n_iter_: int
-        self.best_epoch_: int | None
-        self.best_score_: float | None
-        self.seed_: int
-        self.epochs_: int
-        self.batch_size_: int
-        self.lr_: float | None
-        self.weight_decay_: float | None
-        self.optimizer_: str
-        self.schedule_: str
-        self.augment_: tuple[str, ...]
-        self.freeze_: int
-        self.pretrained_: bool
-        self.device_: str
-        self.precision_: str
 
     def fit(
         self,
@@ -240,22 +127,6 @@ class Supervised(Estimator):
         1.0
         """
         return self._fit(X, y, sample_weight, X_val, y_val)
-
-    def _fit(
-        self,
-        X: Any,
-        y: Any,
-        weights: Any,
-        X_val: Any = None,
-        y_val: Any = None,
-        *,
-        partial: bool = False,
-        classes: Any = None,
-    ) -> Self:
-        self._check_parameters()
-        with self._all_or_nothing():
-            Fit(self, partial=partial).run(X, y, weights, X_val, y_val, classes)
-        return self
 
     def embed(self, X: Any) -> np.ndarray:
         """Give the features that the trained network's last layer reads.
@@ -313,41 +184,11 @@ class Supervised(Estimator):
         task = self._task()
         return lambda model, x: task.decode(self._averaged(model, x))
 
-    def _truth(self, X: Any, y: Any) -> Any:
-        """Give y, or else the labels of a Dataset."""
-        check_is_fitted(self)
-        y = labels_within(X) if y is None else y
-        if y is None:
-            raise ValueError("score needs y, unless X is a Dataset with labels.")
-        return y
-
-    # What a subclass says about its targets. `y` is as `_check_targets` gave it.
-
     def _check_targets(self, y: np.ndarray) -> np.ndarray:
         raise NotImplementedError
 
-    def _learn_targets(self, y: np.ndarray, rows: np.ndarray, weights: np.ndarray | None) -> None:
-        """Set the fitted attributes of the encoding. Only ``rows`` will be trained on."""
-        raise NotImplementedError
-
-    def _encode(self, y: np.ndarray, name: str = "y") -> np.ndarray:
-        raise NotImplementedError
-
-    def _n_outputs(self) -> int:
-        raise NotImplementedError
+    def _targets(self, y: Any, samples: Samples, names: tuple[str, str]) -> np.ndarray:
+        return self._check_targets(as_targets(y, len(samples), names))
 
     def _task(self, criterion: Any = None) -> Classification | Regression:
         raise NotImplementedError
-
-    def _declare_classes(self, classes: Any) -> None:
-        raise NotImplementedError
-
-    def _weigh(self, y: np.ndarray, weights: np.ndarray | None) -> np.ndarray | None:
-        return weights
-
-    def _strata(self, y: np.ndarray) -> np.ndarray | None:
-        return None
-
-    def _describe_targets(self, y: np.ndarray) -> dict[str, Any]:
-        """Give facts by which a checkpoint from other targets is refused in plain words."""
-        return {}

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import copy
 import itertools
-import math
+from abc import ABC, abstractmethod
 from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any
 
@@ -15,11 +14,9 @@ from torch import Tensor, nn
 
 from fitvision._estimators import persistence
 from fitvision._estimators.checkpointing import Checkpointing
-from fitvision._estimators.frozen import MAX_VIEWS, FeatureCache, varies
 from fitvision._utils.messages import warn
 from fitvision._utils.modules import put
 from fitvision.checkpoint import folder, tensors
-from fitvision.datasets.augment import Augmentation
 from fitvision.datasets.batches import ShuffledBatches
 from fitvision.engine import optimizers
 from fitvision.engine.batch_norm import recompute_statistics
@@ -29,11 +26,8 @@ from fitvision.engine.progress import Progress
 from fitvision.engine.runtime import Runtime
 from fitvision.engine.schedules import make_schedule
 from fitvision.engine.weights import Ema, Validation, snapshot, swapped_in
-from fitvision.nets import BuiltIn
-from fitvision.nets.layers import Standardize
-from fitvision.nets.stages import Remainder, frozen_before, modules_before, parameters_before
-from fitvision.structures import Batch
-from fitvision.tasks.outputs import as_matrix
+from fitvision.nets.stages import frozen_before, modules_before, parameters_before
+from fitvision.structures import Batch, BatchSource
 
 if TYPE_CHECKING:
     from fitvision._estimators.fitting import Fit
@@ -43,7 +37,7 @@ _SHORT_RUN = 100  # steps; after fewer, running statistics still lag behind the 
 _BACKBONE_RATE, _RATE_BY_STAGE = 0.3, 0.5
 
 
-class Training:
+class Training(ABC):
     """The run of one fit: its parts, its checkpoints and its end."""
 
     def __init__(self, fit: Fit, *, fresh: bool) -> None:
@@ -54,9 +48,7 @@ class Training:
         self.train_set, self.validation_set = fit.data.train, fit.data.validation
         self.forward: Any = self.model
         self.views = 0  # of each sample, as cached features
-        self.augment = est.augment_
-        self.criterion = self._criterion()
-        self.task = est._task(self.criterion)
+        self.criterion: Any = None
         self.earlier = None if fit.record.saved is None else fit.record.saved.states[folder.RUN]
 
     def train(self) -> None:
@@ -71,7 +63,7 @@ class Training:
             est.epochs_ = self.earlier["epochs"]
         else:
             with frozen_before(self.model, self.start):
-                self._cache_features()
+                self._prepare()
                 self.run = self._assemble()
                 if fit.record.checkpoints is None:
                     self.run.train()
@@ -81,77 +73,31 @@ class Training:
         self.model.zero_grad()
         Runtime(fit.device, self.runtime.precision).place(self.model).eval()
 
-    def _criterion(self) -> Any:
-        criterion = self.estimator.criterion
-        if isinstance(criterion, type):
-            criterion = criterion()
-        if isinstance(criterion, nn.Module):
-            criterion = copy.deepcopy(criterion).to(self.runtime.device, self.runtime.dtype)
-            if any(parameter.requires_grad for parameter in criterion.parameters()):
-                warn("The criterion's own parameters are not trained. Move them into the model.")
-        return criterion
+    def _prepare(self) -> None:  # noqa: B027
+        """Do what must come before the run is assembled, with the frozen stages held."""
 
-    def _cache_features(self) -> None:
-        """Swap the inputs for the frozen part's features, where that gives the same result."""
-        if self.start is None:
-            return
-        est, fit, x = self.estimator, self.fit, self.runtime.arrange(self.fit.example)
-        cache = FeatureCache(
-            self.model,
-            self.start,
-            self.runtime,
-            est.seed_,
-            fit.clock,
-            fit.memory_left,
-            fit.watch("features"),
-        )
-        remainder = Remainder.verified(self.model, self.start, x)
-        if remainder is not None:
-            of_pixels = tuple(name for name in self.augment if name != "mixup")
-            wanted = min(MAX_VIEWS, est.epochs_) if of_pixels or varies(self.train_set) else 1
-            n_held = len(self.validation_set or ())
-            views = min(wanted, cache.views_that_fit(x, len(self.train_set), n_held))
-            views *= views >= min(wanted, 2)
-            if self.earlier is not None:  # a longer run keeps the views that it began with
-                views = self.earlier["views"]
-            self.views = views
-            if views:
-                spare = fit.clock.remaining() * (0.05 if fit.kind == "head" else 0.5)
-                if self.validation_set is not None:
-                    self.validation_set = cache.fill(self.validation_set, 1, None)
-                spare = -math.inf if est.max_time is None else spare
-                self.train_set = cache.fill(self.train_set, views, Augmentation(of_pixels), spare)
-                self.forward, self.augment = remainder, self.augment[len(of_pixels) :]
-        if self.fresh and isinstance(self.model, BuiltIn) and self.start is self.model.head:
-            scale = self.model.head[0]
-            assert isinstance(scale, Standardize)
-            if self.forward is remainder:
-                scale.fit((batch.inputs, None) for batch in self.train_set.in_order(1024))
-            else:
-                some = ShuffledBatches(self.train_set, 32, est.seed_).batches(0, 0)
-                scale.fit((cache.features(b.inputs), None) for b in itertools.islice(some, 8))
-            # With few samples, a feature that they happen to agree on must not be magnified.
-            scale.std.clamp_(min=0.3 * float(scale.std.mean()))
+    @abstractmethod
+    def _source(self) -> BatchSource:
+        """Give the training batches."""
 
-    def _outputs(self, inputs: Tensor) -> Tensor:
-        outputs = as_matrix(self.runtime.forward(self.forward, inputs))
-        return outputs.reshape(len(inputs), -1).to(self.runtime.dtype)
-
+    @abstractmethod
     def _losses(self, batch: Batch) -> dict[str, Tensor]:
-        return self.task.losses(self._outputs(batch.inputs), batch)
+        """Run the network on a batch, and give its named losses."""
 
+    @abstractmethod
     def _evaluate(self) -> dict[str, float]:
-        assert self.validation_set is not None
-        examples, total, predictions = self.validation_set, [], []
-        for batch in examples.in_order(self.estimator.batch_size_):
-            outputs = self._outputs(batch.inputs)
-            total.append(self.task.losses(outputs, batch)["loss"] * len(batch))
-            predictions.append(outputs)
-        decoded = self.task.decode(torch.cat(predictions).cpu().double())
-        return {
-            "val_loss": float(torch.stack(total).sum()) / len(examples),
-            "val_score": self.task.score([decoded], examples.targets[examples.rows]),
-        }
+        """Give ``val_score``, and ``val_loss`` if there is one."""
+
+    def _outputs(self, inputs: Tensor) -> Any:
+        return self.runtime.forward(self.forward, inputs)
+
+    def _hidden_weights(self) -> list[nn.Parameter] | None:
+        """List the weights for Muon, if not the usual ones."""
+        return None
+
+    def _own_callbacks(self) -> list[Callback]:
+        """List the task's callbacks, which keep no state."""
+        return []
 
     def _rate_scales(self) -> dict[nn.Parameter, float]:
         """Slow the pretrained layers down, and the more so the earlier they are."""
@@ -168,12 +114,13 @@ class Training:
     def _optimizer(self) -> torch.optim.Optimizer:
         est = self.estimator
         optimizer = optimizers.make_optimizer(
-            est.optimizer if est.optimizer_ == "custom" else est.optimizer_,
+            est.optimizer_ if isinstance(est.optimizer, str) else est.optimizer,
             self.model,
             lr=est.lr_,
             weight_decay=est.weight_decay_,
             rate_scales=self._rate_scales(),
             fused=self.runtime.device.type in ("cpu", "cuda"),
+            hidden=self._hidden_weights(),
         )
         kind = type(optimizer).__name__
         saved, last = est._optimizer_state, est._details.get("optimizer")
@@ -203,22 +150,22 @@ class Training:
             self.stateful[f"{name} {number}"] = callback
         unit = "images" if est._spec.is_image else "rows"
         shown = [Progress(unit, each_epoch=est.verbose > 1)] if est.verbose else []
-        augment = Augmentation(self.augment) if self.augment else None
+        named = self.fit.partial or isinstance(est.schedule, str | None)
         est.history_ = list(est.history_)
         run = Run(
             model=self.model,
             optimizer=self._optimizer(),
             losses=self._losses,
-            source=ShuffledBatches(self.train_set, est.batch_size_, est.seed_, augment),
+            source=self._source(),
             runtime=self.runtime,
             epochs=est.epochs_,
             seed=est.seed_,
-            set_rate=make_schedule(est.schedule if est.schedule_ == "custom" else est.schedule_),
+            set_rate=make_schedule(est.schedule_ if named else est.schedule),
             grad_clip=est.grad_clip,
             accumulate=int(est.accumulate),
             frozen=modules_before(self.model, self.start) if self.start else (),
             clock=self.fit.clock,
-            callbacks=[*self.stateful.values(), *shown],
+            callbacks=[*self._own_callbacks(), *self.stateful.values(), *shown],
             history=est.history_,
         )
         if self.earlier is not None:

@@ -35,11 +35,6 @@ def derive(*position: object) -> int:
     return int.from_bytes(digest, "little")
 
 
-def generator(*position: object) -> torch.Generator:
-    """Make a CPU generator for this position."""
-    return torch.Generator().manual_seed(derive(*position))
-
-
 def draw_seed(random_state: int | np.random.RandomState | None) -> int:
     """Turn ``random_state`` into a seed; ``None`` takes it from the operating system."""
     if random_state is None:

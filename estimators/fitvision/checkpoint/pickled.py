@@ -6,6 +6,7 @@ Every name in the pickle resolves to an inert stand-in, except the few that rebu
 from __future__ import annotations
 
 import collections
+import functools
 import pickle
 import types
 import warnings
@@ -26,6 +27,7 @@ _MAX_EXPANSION = 100  # torch stores entries uncompressed, and weights hardly co
 class Inert:
     """Accepts whatever a pickle does to an object, and keeps only its attributes."""
 
+    kind = ""  # the name that the pickle gave its class
     state: Any = None
     dump_patches = False  # torch's reader of its pre-zip format asks each module class
 
@@ -45,6 +47,11 @@ class Inert:
         pass
 
     append = extend
+
+
+@functools.lru_cache(maxsize=1024)
+def _inert(name: str) -> type[Inert]:
+    return type("Inert", (Inert,), {"kind": name})
 
 
 class _Rebuilder:
@@ -81,7 +88,7 @@ class _Unpickler(pickle.Unpickler):
             return collections.OrderedDict
         if module in ("builtins", "__builtin__") and name == "set":
             return set
-        return Inert
+        return _inert(name)
 
 
 _PICKLE_MODULE: Any = types.SimpleNamespace(
@@ -133,24 +140,36 @@ def state_dict_of(value: Any, path: Path) -> dict[str, Tensor]:
     """Give the tensors of a state dict or of a pickled module, by name."""
     if isinstance(value, Mapping):
         return {k: v for k, v in value.items() if isinstance(k, str) and isinstance(v, Tensor)}
-    found: dict[str, Tensor] = {}
+    return {
+        prefix + name: tensor
+        for prefix, module in modules_of(value, path)
+        for group in ("_parameters", "_buffers")
+        for name, tensor in _members(module, group, Tensor)
+    }
+
+
+def attribute(module: Any, name: str) -> Any:
+    """Give an attribute of a pickled object, or ``None``."""
+    state = module.state if isinstance(module, Inert) else None
+    return state.get(name) if isinstance(state, dict) else None
+
+
+def modules_of(value: Any, path: Path) -> Iterator[tuple[str, Any]]:
+    """Yield a pickled module and all within it, each after the prefix of its tensors' names."""
     pending = [("", value, 0)]
     for prefix, module, depth in pending:
         if depth > MAX_DEPTH or len(pending) > MAX_MODULES:
             raise CheckpointError(
                 f"{path} nests modules over {MAX_DEPTH} deep, or has over {MAX_MODULES:,}."
             )
-        for group in ("_parameters", "_buffers"):
-            found.update((prefix + k, v) for k, v in _members(module, group, Tensor))
+        yield prefix, module
         pending += [(f"{prefix}{k}.", v, depth + 1) for k, v in _members(module, "_modules", Inert)]
-    return found
 
 
 def _members(module: Any, group: str, kind: type) -> Iterator[tuple[str, Any]]:
-    state = module.state if isinstance(module, Inert) else None
-    if isinstance(state, dict) and isinstance(state.get(group), dict):
-        transient = state.get("_non_persistent_buffers_set")
-        for name, member in state[group].items():
+    if isinstance(members := attribute(module, group), dict):
+        transient = attribute(module, "_non_persistent_buffers_set")
+        for name, member in members.items():
             if isinstance(member, kind) and not (isinstance(transient, set) and name in transient):
                 yield str(name), member
 

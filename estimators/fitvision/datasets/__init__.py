@@ -5,6 +5,7 @@ from fitvision.datasets.csv_files import load_csv
 from fitvision.datasets.errors import UnreadableImageError
 from fitvision.datasets.folders import load_image_folder
 from fitvision.datasets.idx import load_idx
+from fitvision.datasets.shapes import make_shapes
 from fitvision.datasets.torch_datasets import from_dataset
 from fitvision.datasets.voc import load_voc
 from fitvision.datasets.xy import XYDataset, alignCollate, resizeNormalize
@@ -22,6 +23,7 @@ __all__ = [
     "load_image_folder",
     "load_voc",
     "load_yolo",
+    "make_shapes",
     "resizeNormalize",
     "write_coco",
     "write_yolo",

@@ -15,8 +15,8 @@ from fitvision._utils.messages import first_few, warn
 from fitvision.datasets import decoding
 from fitvision.datasets.errors import UnreadableImageError
 from fitvision.structures import Instances, masks
-
-Size = tuple[int, int]
+from fitvision.structures.frames import Size
+from fitvision.structures.instances import as_instances
 
 
 def class_name(text: object) -> str:
@@ -138,13 +138,7 @@ def labelled_files(X: Any, y: Any) -> list[tuple[str, Instances, Size]]:
         if not decoding.is_path(path):
             raise TypeError(f"Sample {index} is no path. Label files refer to pictures by name.")
         size = getattr(target, "image_size", None) or upright_size(path)[0]
-        if not isinstance(target, Instances):
-            known = ("boxes", "labels", "masks", "keypoints", "scores", "iscrowd", "area")
-            try:
-                target = Instances(**{k: target[k] for k in known if k in target}, image_size=size)
-            except ValueError as error:
-                raise ValueError(f"Sample {index}: {error}") from None
-        rows.append((os.path.abspath(path), target, size))
+        rows.append((os.path.abspath(path), as_instances(target, f"Sample {index}", size), size))
     return rows
 
 

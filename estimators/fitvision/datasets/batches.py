@@ -43,7 +43,9 @@ class Examples:
         """Yield every example once, unshuffled."""
         return self.read(split(self.rows, batch_size))
 
-    def _send(self, values: np.ndarray) -> Any:
+    def _send(self, values: Any) -> Any:
+        if not isinstance(values, np.ndarray):  # objects, which stay on the host
+            return values
         tensor = self.to.send(values)
         return tensor.to(self.to.dtype) if tensor.is_floating_point() else tensor
 

@@ -183,7 +183,7 @@ def _entry(found: Instances, index: int, size: Size) -> dict[str, Any]:
         shape = found._shapes[index]
         polygons = isinstance(shape, list) and [piece.ravel().tolist() for piece in shape]
         entry.update(segmentation=polygons or masks.run_lengths(shape, size))
-        entry.update(area=masks.area(shape, size))
+        entry.update(area=float(masks.areas([masks.run_lengths(shape, size)])[0]))
     if found.area is not None:
         entry["area"] = float(found.area[index])
     if found.keypoints is not None:

@@ -12,6 +12,8 @@ from typing import Any
 import numpy as np
 from PIL import ExifTags, Image
 
+from fitvision.structures.frames import GREY, Frame
+
 MAX_PIXELS = 500_000_000
 # Formats that hand the file to another program, such as EPS, are left out on purpose.
 _FORMATS = ("JPEG", "PNG", "BMP", "WEBP", "TIFF", "GIF", "PPM")
@@ -162,3 +164,20 @@ def resize(
         return np.asarray(Image.fromarray(pixels).resize(size[::-1], resample))
     planes = np.moveaxis(pixels if pixels.dtype == np.uint8 else pixels.astype(np.float32), 2, 0)
     return np.dstack([np.asarray(Image.fromarray(p).resize(size[::-1], resample)) for p in planes])
+
+
+def padded(pixels: np.ndarray, frame: Frame, size: tuple[int, int]) -> np.ndarray:
+    """Scale a picture into its frame, on a grey ground of this size."""
+    grey = GREY if pixels.dtype == np.uint8 else GREY / 255
+    canvas = np.full((*size, pixels.shape[2]), grey, pixels.dtype)
+    left, top, right, bottom = frame.window
+    canvas[top:bottom, left:right] = resize(pixels, frame.scaled)
+    return canvas
+
+
+def middle(pixels: np.ndarray, size: tuple[int, int]) -> np.ndarray:
+    """Cut out the largest central part that has the proportions of ``size``."""
+    zoom = min(pixels.shape[0] / size[0], pixels.shape[1] / size[1])
+    height, width = (max(1, round(side * zoom)) for side in size)
+    top, left = (pixels.shape[0] - height) // 2, (pixels.shape[1] - width) // 2
+    return pixels[top : top + height, left : left + width]

@@ -144,12 +144,11 @@ class Loader:
     out_of_time: Callable[[], bool] | None = None
     opened: list[stores.Store] = field(default_factory=list)
 
-    def load(self, samples: Samples, name: str = "X") -> Loaded:
-        """Check ``samples`` and give their store."""
+    def load(self, samples: Samples, name: str, *, whole: bool) -> Loaded:
+        """Check ``samples`` and give their store. Unless ``whole``, time may cut it short."""
         samples = conform(samples, self.spec, name)
         if isinstance(samples, Pictures):
-            # A hash must cover every picture, and a validation score every sample.
-            may_stop = name == "X" and not self.wants_digest
+            may_stop = not (whole or self.wants_digest)  # a hash must cover every picture
             loaded = self._pictures(samples, self.out_of_time if may_stop else None)
         else:
             loaded = self._array(samples)

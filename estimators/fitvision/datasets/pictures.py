@@ -17,6 +17,7 @@ from fitvision.datasets.arrays import as_nchw, from_tensor, is_opaque, real
 from fitvision.datasets.errors import UnreadableImageError, unreadable
 from fitvision.datasets.spec import InputSpec, family_of
 from fitvision.datasets.torch_datasets import DatasetInputs
+from fitvision.structures.frames import Frame, Size
 
 _SURVEYED = 64
 
@@ -64,7 +65,8 @@ class Pictures:
 
     def read(self, index: int, spec: InputSpec, seed: int) -> np.ndarray:
         """Give (H, W, C) pixels that fit ``spec``: uint8, or float32 already divided."""
-        pixels = self._raw(index, spec.size, seed)
+        frame = self.frame(index, spec) if spec.framing == "pad" else None
+        pixels = self._raw(index, frame.scaled if frame else spec.size, seed)
         if pixels.dtype != np.uint8:
             if not np.isfinite(pixels).all():
                 raise self._problem(index, None, ValueError("it contains NaN or infinity"))
@@ -74,7 +76,27 @@ class Pictures:
             pixels = decoding.convert_channels(pixels, spec.shape[0])
         except ValueError as error:
             raise ValueError(f"Sample {index} does not suit the model: {error}.") from None
+        if frame is not None:
+            return decoding.padded(pixels, frame, spec.size)
+        if spec.framing == "crop":
+            pixels = decoding.middle(pixels, spec.size)
         return decoding.resize(pixels, spec.size)
+
+    def size(self, index: int) -> Size:
+        """Give a picture's upright (height, width), from its header if it is a file."""
+        if self.runs_user_code or not decoding.is_path(path := self.items[index]):
+            with generators_restored():
+                height, width, _ = self._raw(index, None, 0).shape
+            return height, width
+        try:
+            with decoding.opened(path) as image:
+                return image.size if decoding.is_sideways(image) else image.size[::-1]
+        except Exception as error:
+            raise self._problem(index, path, error) from error
+
+    def frame(self, index: int, spec: InputSpec) -> Frame:
+        """Tell where padding puts a picture."""
+        return Frame.fit(self.size(index), spec.size, spec.multiple)
 
     def _raw(self, index: int, size: tuple[int, int] | None, seed: int) -> np.ndarray:
         if not self.runs_user_code:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sized
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from torch.utils.data import DataLoader, Dataset
 from fitvision._utils.messages import warn
 from fitvision.datasets.arrays import as_nchw, check_finite, from_tensor, is_opaque, real
 from fitvision.datasets.decoding import SUFFIXES, is_path
+from fitvision.datasets.errors import UnreadableImageError
 from fitvision.datasets.pictures import Pictures, Survey
 from fitvision.datasets.spec import family_of
 from fitvision.datasets.torch_datasets import DatasetInputs, inputs_of, labels_of
@@ -139,6 +141,19 @@ def survey(samples: Samples) -> Survey:
         return samples.survey()
     span = float(samples.min()), float(samples.max())
     return Survey(samples.shape[1:], family_of(samples.dtype), *span, is_opaque(samples, 1))
+
+
+def sizes_of(samples: Samples, name: str) -> list[tuple[int, int] | None]:
+    """Give each picture's (height, width); ``None`` if it is unreadable, which loading reports."""
+    if isinstance(samples, np.ndarray):
+        if samples.ndim != 4:
+            raise ValueError(f"{name} has shape {samples.shape}. Give images; for one, [image].")
+        return [(samples.shape[2], samples.shape[3])] * len(samples)
+    sizes: list[tuple[int, int] | None] = [None] * len(samples)
+    for index in range(len(samples)):
+        with suppress(UnreadableImageError):
+            sizes[index] = samples.size(index)
+    return sizes
 
 
 def with_transform(samples: Samples, transform: Any) -> Samples:

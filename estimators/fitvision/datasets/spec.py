@@ -27,7 +27,8 @@ class InputSpec:
     ``divisor`` is what the training values, of this dtype ``family``, were divided by.
     ``literal`` marks a user's own module, whose float input is never rescaled.
     ``in_unit_range`` tells whether the divided training values lay within 0…1, and
-    ``highest`` is the largest of them before dividing.
+    ``highest`` is the largest of them before dividing. ``framing`` says how a picture of other
+    proportions gets the size: "stretch", "crop" (its middle), or "pad" (to a ``multiple``).
     """
 
     shape: tuple[int, ...]
@@ -36,6 +37,8 @@ class InputSpec:
     literal: bool
     in_unit_range: bool
     highest: float = 255.0
+    framing: str = "stretch"
+    multiple: int = 32
 
     @classmethod
     def learn(

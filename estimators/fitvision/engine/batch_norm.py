@@ -4,11 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
+
+from fitvision.engine.callbacks import Callback
+
+if TYPE_CHECKING:
+    from fitvision.engine.loop import Run
 
 
 def batch_norms(model: nn.Module) -> list[_BatchNorm]:
@@ -29,6 +34,28 @@ def lone_sample_allowed(model: nn.Module) -> Iterator[None]:
             undo.callback(setattr, layer, "training", True)
             undo.enter_context(layer.register_forward_pre_hook(choose_mode))
         yield
+
+
+class QuickStatistics(Callback):
+    """Lets new layers' running statistics leave their initial values within a few steps."""
+
+    def on_fit_start(self, run: Run) -> None:
+        self._layers = [
+            (layer, layer.momentum, int(layer.num_batches_tracked) - run.step * run.accumulate)
+            for layer in run.model.modules()
+            if isinstance(layer, _BatchNorm)
+            and layer.momentum
+            and layer.num_batches_tracked is not None
+        ]
+        self.on_step_end(run)
+
+    def on_step_end(self, run: Run) -> None:
+        for layer, usual, earlier in self._layers:
+            layer.momentum = max(usual, 4 / (4 + max(earlier, 0) + run.step * run.accumulate))
+
+    def on_fit_end(self, run: Run) -> None:
+        for layer, usual, _ in self._layers:
+            layer.momentum = usual
 
 
 class _Moments:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
@@ -24,16 +24,19 @@ def make_optimizer(
     weight_decay: float | None,
     rate_scales: Mapping[nn.Parameter, float],
     fused: bool,
+    hidden: Collection[nn.Parameter] | None = None,
 ) -> Optimizer:
     """Build the optimizer of the unfrozen parameters, from a name or a user's factory.
 
     A named one decays only weights of two or more axes, and multiplies each parameter's rate
     by its entry in ``rate_scales``. A factory gets ``lr`` and ``weight_decay`` unless ``None``.
+    Muon is for the ``hidden`` weights: by default neither the first, which meets raw inputs,
+    nor the last.
     """
     parameters = [p for p in model.parameters() if p.requires_grad]
     if not parameters:
         raise ValueError("The model has no parameters to train. Freeze fewer stages.")
-    if not isinstance(choice, str):
+    if callable(choice):
         given = {"lr": lr, "weight_decay": weight_decay}
         optimizer = choice(parameters, **{k: v for k, v in given.items() if v is not None})
         if not isinstance(optimizer, Optimizer):
@@ -45,8 +48,10 @@ def make_optimizer(
             )
         return optimizer
     assert lr is not None and weight_decay is not None
-    # Muon suits the hidden layers alone: not the first, which meets raw inputs, nor the head.
-    hidden = set([p for p in parameters if p.ndim > 1][1:-1]) if choice == "muon" else set()
+    settings = choice if isinstance(choice, Mapping) else {"name": choice}
+    choice, momentum = settings["name"], float(settings.get("momentum", 0.9))
+    hidden = [p for p in parameters if p.ndim > 1][1:-1] if hidden is None else hidden
+    hidden = set(hidden if choice == "muon" else ())
     kinds: dict[tuple[float, bool, bool], list[nn.Parameter]] = {}
     for p in parameters:
         decays = p.ndim > 1 and weight_decay > 0
@@ -62,9 +67,9 @@ def make_optimizer(
         for (scale, decays, orthogonal), members in sorted(kinds.items(), key=lambda k: -k[0][0])
     ]
     if choice == "sgd":
-        return torch.optim.SGD(groups, lr, momentum=0.9, nesterov=True, fused=fused)
+        return torch.optim.SGD(groups, lr, momentum, nesterov=momentum > 0, fused=fused)
     adams = {"adam": torch.optim.Adam, "adamw": torch.optim.AdamW, "muon": Muon}
-    return adams[choice](groups, lr, fused=fused)
+    return adams[choice](groups, lr, (momentum, 0.999), fused=fused)
 
 
 def trained_names(optimizer: Optimizer, model: nn.Module) -> list[str]:

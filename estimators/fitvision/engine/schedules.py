@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch.optim.lr_scheduler import ReduceLROnPlateau
@@ -14,29 +14,31 @@ from fitvision.engine.loop import Run
 
 _WARM_UP = 0.1
 _DECAYS: dict[str, Callable[[float], float]] = {
+    "constant": lambda done: 1,
     "linear": lambda done: 1 - done,
     "cosine": lambda done: (1 + math.cos(math.pi * done)) / 2,
 }
-SCHEDULES = ("constant", *_DECAYS)
+SCHEDULES = tuple(_DECAYS)
 
 
-def rate_factor(name: str, progress: float) -> float:
-    """Give the share of the peak rate: a linear warm-up over a tenth of the run, then decay."""
-    if progress < _WARM_UP:
-        return progress / _WARM_UP
-    return _DECAYS[name]((progress - _WARM_UP) / (1 - _WARM_UP))
+def rate_factor(name: str, progress: float, warm_up: float = _WARM_UP, final: float = 0) -> float:
+    """Give the share of the peak rate: a linear rise until ``warm_up``, then decay to ``final``."""
+    if progress < warm_up:
+        return progress / warm_up
+    return final + (1 - final) * _DECAYS[name]((progress - warm_up) / (1 - warm_up))
 
 
 def make_schedule(schedule: Any) -> Callable[[Run], None] | None:
-    """Turn a name or a factory into the run's ``set_rate``."""
-    if not isinstance(schedule, str):
+    """Turn a name, a dict of settings or a factory into the run's ``set_rate``."""
+    if callable(schedule):
         return _TorchScheduler(schedule)
     if schedule == "constant":
         return None
+    settings = schedule if isinstance(schedule, Mapping) else {"name": schedule}
 
     def set_rate(run: Run) -> None:
         middle_of_step = min(max(run.progress, (run.step + 0.5) / run.total_steps), 0.999)
-        factor = rate_factor(schedule, middle_of_step)
+        factor = rate_factor(progress=middle_of_step, **settings)
         for group in run.optimizer.param_groups:
             group["lr"] = group.setdefault("initial_lr", group["lr"]) * factor
 

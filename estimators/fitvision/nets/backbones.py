@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from fitvision._utils.messages import first_few, unknown
 
 DINOV2 = "vit_small_patch14_dinov2.lvd142m"
+DINOV2_PATCH = 14  # pixels
 _DINOV2_REPOSITORY = "facebook/dinov2-small"  # its authors' own copy
 
 
@@ -96,14 +97,13 @@ class _TokenAndMean(nn.Module):
         return torch.cat([tokens[:, 0], tokens[:, self.network.num_prefix_tokens :].mean(1)], 1)
 
 
-def backbone(
-    name: str, shape: tuple[int, ...], weights: Mapping[str, Tensor] | None
-) -> tuple[nn.Module, int]:
-    """Give the network without its classifier, for (C, H, W) inputs, and its feature count."""
+def _created(
+    name: str, shape: tuple[int, ...], weights: Mapping[str, Tensor] | None, **options: Any
+) -> Any:
     import timm
 
     described = configuration(name)
-    options: dict[str, Any] = {"num_classes": 0, "in_chans": shape[0]}
+    options["in_chans"] = shape[0]
     if described.fixed_input_size and tuple(described.input_size[1:]) != shape[1:]:
         options["img_size"] = shape[1:]
     if weights is not None:
@@ -116,6 +116,28 @@ def backbone(
         twin = timm.create_model(name, **options).state_dict()
         if unset := [k for k, v in network.state_dict().items() if not v.equal(twin[k])]:
             raise RuntimeError(f"They lack {first_few(unset)}.")
+    return network
+
+
+def feature_maps(
+    name: str, shape: tuple[int, ...], weights: Mapping[str, Tensor] | None
+) -> tuple[nn.Module, tuple[int, int] | None]:
+    """Give the network as one that returns maps, and the only size it takes if it has one."""
+    size = None
+    if configuration(name).fixed_input_size:
+        patch = DINOV2_PATCH if "patch14" in name else 1
+        size = patch * round(shape[1] / patch), patch * round(shape[2] / patch)
+    try:
+        return _created(name, (shape[0], *(size or shape[1:])), weights, features_only=True), size
+    except (AttributeError, NotImplementedError, AssertionError) as error:
+        raise ValueError(f"{name} gives no feature maps ({error}). Try 'resnet18'.") from None
+
+
+def backbone(
+    name: str, shape: tuple[int, ...], weights: Mapping[str, Tensor] | None
+) -> tuple[nn.Module, int]:
+    """Give the network without its classifier, for (C, H, W) inputs, and its feature count."""
+    network = _created(name, shape, weights, num_classes=0)
     if "dinov2" in name:
         return _TokenAndMean(network), 2 * network.num_features
     return network, getattr(network, "head_hidden_size", None) or network.num_features

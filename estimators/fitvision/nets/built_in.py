@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from fitvision.nets import backbones, small
+from fitvision.nets import backbones
 from fitvision.nets.layers import Standardize
 
 OWN_NAMES = ("mlp", "cnn")
+GRAPH, OWN_BACKBONE = "graph", "own"  # laid out by a model description; and on a user's module
 MAX_INPUT_VALUES, MAX_OUTPUTS = 1 << 26, 1 << 21
 _MAX_MLP_INPUTS = 1 << 22
 
@@ -25,6 +26,7 @@ class Architecture:
     name: str
     input_shape: tuple[int, ...]
     n_outputs: int
+    options: Mapping[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         sizes = (*self.input_shape, self.n_outputs + 1)
@@ -40,11 +42,13 @@ class Architecture:
             )
 
     def to_dict(self) -> dict[str, Any]:
-        return {**asdict(self), "input_shape": list(self.input_shape)}
+        sizes = {"input_shape": list(self.input_shape), "n_outputs": self.n_outputs}
+        return {"name": self.name, **sizes, **({"options": self.options} if self.options else {})}
 
     @classmethod
     def from_dict(cls, values: Mapping[str, Any]) -> Architecture:
-        return cls(str(values["name"]), tuple(values["input_shape"]), values["n_outputs"])
+        shape, options = tuple(values["input_shape"]), dict(values.get("options", {}))
+        return cls(str(values["name"]), shape, values["n_outputs"], options)
 
 
 class BuiltIn(nn.Module):
@@ -55,10 +59,10 @@ class BuiltIn(nn.Module):
         self.architecture, self.n_features = architecture, n_features
         self.scale = Standardize(architecture.input_shape[0])
         self.body = body
-        self.head = nn.Sequential()
-        if architecture.n_outputs:
+        self.head: nn.Module = nn.Sequential()
+        if architecture.n_outputs and n_features:
             linear = nn.Linear(n_features, architecture.n_outputs)
-            self.head.extend([Standardize(n_features), linear])
+            self.head = nn.Sequential(Standardize(n_features), linear)
 
     def embed(self, x: Tensor) -> Tensor:
         """Give the features that the head reads."""
@@ -75,6 +79,8 @@ class BuiltIn(nn.Module):
         """Give the first module of each stage after the first. The head is the last stage."""
         if self.architecture.name in OWN_NAMES:
             return [*list(self.body.children())[1:], self.head]
+        if callable(own := getattr(self.body, "stage_starts", None)):
+            return own(self.head)
         return [*backbones.stage_starts(self.body), self.head]
 
     def use_published_scale(self) -> None:
@@ -83,16 +89,3 @@ class BuiltIn(nn.Module):
         for buffer, values in ((self.scale.mean, described.mean), (self.scale.std, described.std)):
             given = torch.tensor(values)
             buffer.copy_(given if len(given) == len(buffer) else given.mean())
-
-
-def build(architecture: Architecture, weights: Mapping[str, Tensor] | None = None) -> BuiltIn:
-    """Build a network, without the network connection. ``weights`` are for a timm backbone."""
-    name, shape = architecture.name, architecture.input_shape
-    body: nn.Module
-    if name == "mlp":
-        body, n_features = small.mlp(math.prod(shape))
-    elif name == "cnn":
-        body, n_features = small.cnn(*shape)
-    else:
-        body, n_features = backbones.backbone(name, shape, weights)
-    return BuiltIn(architecture, body, n_features)

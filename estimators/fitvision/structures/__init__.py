@@ -2,6 +2,6 @@
 
 from fitvision.structures.batch import Batch
 from fitvision.structures.instances import Instances
-from fitvision.structures.protocols import BatchSource, Task
+from fitvision.structures.protocols import BatchSource
 
-__all__ = ["Batch", "BatchSource", "Instances", "Task"]
+__all__ = ["Batch", "BatchSource", "Instances"]

@@ -11,6 +11,7 @@ import numpy as np
 from fitvision.structures import masks as compact
 
 _PER_OBJECT = ("boxes", "labels", "scores", "keypoints", "iscrowd", "area")
+_MISSPELT = dict.fromkeys(("label", "classes", "class", "cls", "category_id"), "labels")
 
 
 def _array(value: Any, dtype: Any = None) -> np.ndarray:
@@ -195,3 +196,27 @@ class Instances:
         names = [name for name in _PER_OBJECT if getattr(self, name) is not None]
         names += [] if self._shapes is None else ["masks"]
         return f"<Instances: {len(self)} objects, with {', '.join(names)}>"
+
+
+def as_instances(target: Any, where: str, image_size: tuple[int, int] | None = None) -> Instances:
+    """Take a target as it is, or build it from a dict. Errors begin with ``where``."""
+    if isinstance(target, Instances):
+        return target
+    if not isinstance(target, Mapping):
+        raise TypeError(
+            f"{where} is a {type(target).__name__}. Give each picture one Instances, or a dict "
+            "such as {'boxes': [[x1, y1, x2, y2]], 'labels': ['cat']}; for no objects, {}."
+        )
+    known = (*_PER_OBJECT, "masks", "flip_idx", "skeleton")
+    if target and not {"boxes", "masks", "keypoints"} & target.keys():
+        raise ValueError(f"{where} has the keys {list(target)}, but no boxes, masks or keypoints.")
+    for key in target.keys() & _MISSPELT.keys():
+        if _MISSPELT[key] not in target:
+            raise ValueError(f"{where} has the key {key!r}. Call it {_MISSPELT[key]!r}.")
+    fields = {key: target[key] for key in known if key in target}
+    shape: Any = getattr(fields.get("masks"), "shape", ())
+    size = shape[1:] if len(shape) == 3 and shape[0] else target.get("image_size", image_size)
+    try:
+        return Instances(**fields, image_size=size)
+    except (ValueError, TypeError) as error:
+        raise ValueError(f"{where}: {error}") from None

@@ -40,17 +40,18 @@ def checked_runs(rle: dict[str, Any], size: tuple[int, int]) -> dict[str, Any]:
 
 def _unpacked(text: str) -> list[int]:
     """Read COCO's packing: signed 5-bit groups, each run from the third on as a difference."""
-    runs: list[int] = []
-    value = shift = 0
-    for code in (ord(character) - 48 for character in text):
-        if not 0 <= code < 64 or shift > 35:
-            return [-1]
-        value, shift = value | (code & 31) << shift, shift + 5
-        if not code & 32:
-            value -= (1 << shift) * bool(code & 16)
-            runs.append(value + (runs[-2] if len(runs) > 2 else 0))
-            value = shift = 0
-    return [-1] if shift else runs
+    codes = np.frombuffer(text.encode(), np.uint8).astype(np.int64) - 48
+    if not len(codes) or codes.min() < 0 or codes.max() > 63 or codes[-1] & 32:
+        return [-1]
+    ends = np.flatnonzero(codes & 32 == 0) + 1
+    lengths = np.diff(ends, prepend=0)
+    if lengths.max() > 8:
+        return [-1]
+    shifts = 5 * (np.arange(len(codes)) - np.repeat(ends - lengths, lengths))
+    runs = np.add.reduceat((codes & 31) << shifts, ends - lengths)
+    runs -= (codes[ends - 1] >> 4) << 5 * lengths
+    runs[1::2], runs[2::2] = runs[1::2].cumsum(), runs[2::2].cumsum()
+    return runs.tolist()
 
 
 def run_lengths(shape: Shape, size: tuple[int, int]) -> dict[str, Any]:
@@ -68,9 +69,43 @@ def decode(shape: Shape, size: tuple[int, int]) -> np.ndarray:
     return _codec().decode([run_lengths(shape, size)])[:, :, 0].astype(bool)
 
 
-def area(shape: Shape, size: tuple[int, int]) -> float:
-    """Count the mask's pixels."""
-    return float(_codec().area([run_lengths(shape, size)])[0])
+def areas(rles: list[dict[str, Any]]) -> np.ndarray:
+    """Count each mask's pixels."""
+    return np.array([_codec().area([rle])[0] for rle in rles], np.float64)
+
+
+def overlaps(
+    first: list[dict[str, Any]], second: list[dict[str, Any]], crowd: np.ndarray
+) -> np.ndarray:
+    """Give each pair's IoU; where the second is a crowd, the share of the first inside it."""
+    if not (first and second):
+        return np.zeros((len(first), len(second)))
+    return np.reshape(_codec().iou(first, second, crowd.astype(int).tolist()), (len(first), -1))
+
+
+def window(
+    shape: Shape, box: np.ndarray, size: tuple[int, int], counts: tuple[int, int]
+) -> np.ndarray:
+    """Sample a box of a mask on a grid of (rows, columns), without decoding the rest."""
+    zoom = np.array(counts[::-1]) / (box[2:] - box[:2])
+    # A polygon far outside a tiny box would be slow to fill once enlarged.
+    if isinstance(shape, list) and (np.ptp(extent(shape).reshape(2, 2), axis=0) * zoom < 1e4).all():
+        return decode([(piece - box[:2]) * zoom for piece in shape], counts)
+    x, y = ((box[i] + (np.arange(counts[1 - i]) + 0.5) / zoom[i]).astype(np.int64) for i in (0, 1))
+    ends = np.cumsum(_unpacked(run_lengths(shape, size)["counts"]))
+    return (np.searchsorted(ends, x[:, None] * size[0] + y, "right") % 2 == 1).T
+
+
+def placed(part: np.ndarray, corner: tuple[int, int], size: tuple[int, int]) -> dict[str, Any]:
+    """Give the run lengths of a mask that is empty but for ``part``, whose top left is (x, y)."""
+    columns = np.zeros((part.shape[1], part.shape[0] + 2), bool)
+    columns[:, 1:-1] = part.T
+    x, y = np.divmod(np.flatnonzero(columns[:, 1:] != columns[:, :-1]), part.shape[0] + 1)
+    # Where one column ends set and the next begins so, the run goes on.
+    changes, times = np.unique((x + corner[0]) * size[0] + y + corner[1], return_counts=True)
+    runs = np.diff(changes[times == 1], prepend=0, append=size[0] * size[1])
+    counts = (runs if runs[-1] else runs[:-1]).tolist()
+    return _as_text(_codec().frPyObjects({"size": list(size), "counts": counts}, *size))
 
 
 def extent(shape: Shape) -> np.ndarray:

@@ -1,0 +1,192 @@
+"""Choosing the network that finds objects, its input size and its starting weights."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from fitvision._estimators import blueprints
+from fitvision._estimators.blueprints import Blueprint
+from fitvision._utils.messages import unknown
+from fitvision.checkpoint.matching import copy_matching
+from fitvision.datasets.pictures import Survey
+from fitvision.nets import Architecture, backbones, build, descriptions, weight_files, yunet
+from fitvision.nets.built_in import GRAPH, OWN_BACKBONE
+from fitvision.nets.object_nets import TASKS, ObjectNet
+from fitvision.nets.weight_files import WeightFile
+
+DEFAULT_BACKBONE = "resnet18.a1_in1k"
+_LEAST_SIDE, _MOST_SIDE = 256, 640  # of a square with the input's area
+_SMALL_OBJECT = 16  # pixels; all but a twentieth of the objects should be larger
+
+
+@dataclass(frozen=True)
+class ObjectBlueprint(Blueprint):
+    """``known`` are the classes that whole ``weights`` were trained on, in their order."""
+
+    known: list[Any] = field(default_factory=list)
+
+    def build_for(self, classes: list[Any]) -> nn.Module:
+        """Build the network. A class that the weights know keeps its own output."""
+        if isinstance(self.model, str):
+            net = self.built_in(len(classes))
+        else:
+            architecture = Architecture(OWN_BACKBONE, self.shape, len(classes), self.options)
+            own = blueprints.own_module(self.model, self.shape, len(classes))
+            if self.weights is not None and not self.whole:
+                copy_matching(self.weights, own, self.source)
+            net = build(architecture, backbone=own)
+        if self.weights is not None and self.whole:
+            self._transfer(net, classes)
+        return net
+
+    @torch.no_grad()
+    def _transfer(self, net: Any, classes: list[Any]) -> None:
+        assert self.weights is not None
+        own, given = net.state_dict(), self.weights
+        last = [list(branch.modules())[-1] for branch in net.head.classes]
+        last += [branch[0] for branch in net.head.classes if self.model in yunet.NAMES]
+        by_class = [
+            f"{name}.{kind}"
+            for name, module in net.named_modules()
+            for kind in ("weight", "bias")
+            if any(module is layer for layer in last)
+        ]
+        # The part of the head that is for another task, or for other keypoints, starts anew.
+        differs = {
+            name.split(".")[1]
+            for name in (*own, *given)
+            if name.startswith("head.") and name not in by_class
+            if name not in own or name not in given or own[name].shape != given[name].shape
+        }
+        differs.update(["extras"] if "prototypes" in differs else [])
+        anew = tuple(f"head.{part}." for part in differs)
+        leave = {name for name in (*own, *given) if name in by_class or name.startswith(anew)}
+        copy_matching(given, net, self.source, leave)
+        numbers = {str(label): number for number, label in enumerate(self.known)}
+        pairs = [
+            (i, numbers[str(label)]) for i, label in enumerate(classes) if str(label) in numbers
+        ]
+        for name in by_class if pairs and "classes" not in differs else ():
+            ours, theirs = map(list, zip(*pairs, strict=True))
+            own[name][ours] = given[name][theirs].to(own[name].dtype)
+
+    def scales(self, spec: Any) -> bool:
+        return not isinstance(self.model, str) or super().scales(spec)
+
+
+def _automatic_size(y: np.ndarray, shape: tuple[int, ...]) -> tuple[float, float]:
+    """Shrink the typical picture as far as its small objects allow, within bounds."""
+    side = math.sqrt(shape[1] * shape[2])
+    shares = [
+        np.sqrt((found.boxes[:, 2:] - found.boxes[:, :2]).prod(1) / math.prod(found.image_size))
+        for found in y
+    ]
+    small = np.quantile(np.concatenate(shares), 0.05)
+    wanted = min(max(_SMALL_OBJECT / max(small, 1e-9), _LEAST_SIDE), _MOST_SIDE, max(side, 64))
+    return shape[1] * wanted / side, shape[2] * wanted / side
+
+
+def _size(image_size: Any, y: np.ndarray, shape: tuple[int, ...], multiple: int) -> list[int]:
+    if isinstance(image_size, str):
+        wanted = _automatic_size(y, shape)
+        # The longer side is rounded, and the shorter one gets room to follow.
+        zoom = multiple * max(round(max(wanted) / multiple), 1) / max(wanted)
+        image_size = [round(side * zoom) for side in wanted]
+    elif image_size is None:
+        image_size = shape[1:]
+    sides = image_size if isinstance(image_size, tuple | list) else (image_size,) * 2
+    return [multiple * max(math.ceil(side / multiple), 1) for side in sides]
+
+
+def _inherited(earlier: Architecture, task: str, source: object) -> dict[str, Any]:
+    """Give the options of an earlier network, with the head of ``task``."""
+    options = {**earlier.options, "task": task}
+    if earlier.options.get("task") not in TASKS:
+        raise ValueError(f"{source} holds no detector. Set model to the network to train.")
+    if "description" in options and earlier.options["task"] != task:
+        *rows, last = options["description"]["head"]
+        described = {"kpt_shape": [1, 3], **options["description"]}
+        head = [*rows, [last[0], 1, task.title(), ["nc"]]]
+        options["description"] = descriptions.checked({**described, "head": head}, source)
+    return options
+
+
+def _named(model: str, task: str, pretrained: Any) -> None:
+    """Refuse a name that is unknown, or that cannot serve."""
+    if model in yunet.NAMES:
+        if task == "segment":
+            raise ValueError("YuNet has no mask head. Use 'yolov8n-seg' or a timm backbone.")
+        if pretrained != "auto" and pretrained and not blueprints.is_file(pretrained):
+            raise backbones.WeightsUnavailableError("YuNet has no published weights here.")
+        return
+    import timm
+
+    if not timm.is_model(model):
+        names = ["auto", *descriptions.NAMES, *yunet.NAMES, *timm.list_models()]
+        raise ValueError(
+            f"{unknown('model', model, names)} Use 'auto', 'yolov8n' and its kin, a model YAML, "
+            "'yunet-n', or a name from timm.list_models(). Weights go in pretrained."
+        )
+    backbones.configuration(model)
+
+
+def draw_up(
+    model: Any,
+    pretrained: Any,
+    image_size: Any,
+    survey: Survey,
+    y: np.ndarray,
+    task: str,
+    n_keypoints: int,
+) -> ObjectBlueprint:
+    """Resolve ``model``, ``pretrained`` and ``image_size`` for these pictures and objects."""
+    source: Any = Path(pretrained).expanduser() if blueprints.is_file(pretrained) else None
+    start = weight_files.read(source) if source else None
+    if isinstance(model, ObjectNet) and model.architecture.name != OWN_BACKBONE:
+        start = start or WeightFile(model.state_dict(), model.architecture)
+        model, source = "auto", source or "model"
+    earlier = start and start.architecture
+    options: dict[str, Any] = {"task": task}
+    if descriptions.is_description(model):
+        model, options = GRAPH, blueprints.described_options(model, task, pretrained)
+    elif model == "auto" and start:
+        if not earlier or earlier.name == OWN_BACKBONE:
+            raise ValueError(f"{source} does not name its architecture. Set model as well.")
+        model, options = earlier.name, _inherited(earlier, task, source)
+    elif isinstance(model, str):
+        model = DEFAULT_BACKBONE if model == "auto" else str(model)
+    if isinstance(model, str) and model != GRAPH:
+        _named(model, task, pretrained)
+    options.pop("kpt_shape", None)
+    if task == "pose":
+        described = options.get("description", {}).get("kpt_shape")
+        options["kpt_shape"] = described if described == [n_keypoints, 2] else [n_keypoints, 3]
+
+    channels = 3 if survey.shape[0] in (1, 2) or survey.opaque else survey.shape[0]
+    if earlier and earlier.options.get("task") in TASKS:
+        options["sized_for"] = earlier.options.get("sized_for", earlier.n_outputs)
+        channels = earlier.input_shape[0]
+        image_size = earlier.input_shape[1:] if isinstance(image_size, str) else image_size
+    multiple = descriptions.multiple_of(options.get("description"))
+    blueprint = ObjectBlueprint(
+        model,
+        (channels, *_size(image_size, y, survey.shape, multiple)),
+        options=options,
+        framing={"framing": "pad", "multiple": multiple},
+    )
+    from_timm = isinstance(model, str) and model not in (GRAPH, *yunet.NAMES)
+    if start is not None:
+        whole = "scale.mean" in start.weights or (isinstance(model, str) and not from_timm)
+        known = start.classes or []
+        return replace(blueprint, weights=start.weights, source=source, whole=whole, known=known)
+    if not from_timm or not pretrained:
+        return blueprint
+    weights = blueprints.fetched(model, model if pretrained == "auto" else None)
+    return replace(blueprint, weights=weights, source="the published file", fell_back=not weights)

@@ -1,0 +1,114 @@
+"""The run of a fit where each whole sample has one target."""
+
+from __future__ import annotations
+
+import copy
+import itertools
+import math
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+
+from fitvision._estimators.frozen import MAX_VIEWS, FeatureCache, varies
+from fitvision._estimators.training import Training
+from fitvision._utils.messages import warn
+from fitvision.datasets.augment import Augmentation
+from fitvision.datasets.batches import ShuffledBatches
+from fitvision.nets import BuiltIn
+from fitvision.nets.layers import Standardize
+from fitvision.nets.stages import Remainder
+from fitvision.structures import Batch
+from fitvision.tasks.outputs import as_matrix
+
+if TYPE_CHECKING:
+    from fitvision._estimators.sample_fitting import SampleFit
+    from fitvision._estimators.supervised import Supervised
+
+
+class SampleTraining(Training):
+    """Trains on a matrix of outputs, and on cached features where stages are frozen."""
+
+    estimator: Supervised
+
+    def __init__(self, fit: SampleFit, *, fresh: bool) -> None:
+        super().__init__(fit, fresh=fresh)
+        self.augment = self.estimator.augment_
+        self.criterion = self._criterion()
+        self.task = self.estimator._task(self.criterion)
+
+    def _criterion(self) -> Any:
+        criterion = self.estimator.criterion
+        if isinstance(criterion, type):
+            criterion = criterion()
+        if isinstance(criterion, nn.Module):
+            criterion = copy.deepcopy(criterion).to(self.runtime.device, self.runtime.dtype)
+            if any(parameter.requires_grad for parameter in criterion.parameters()):
+                warn("The criterion's own parameters are not trained. Move them into the model.")
+        return criterion
+
+    def _prepare(self) -> None:
+        """Swap the inputs for the frozen part's features, where that gives the same result."""
+        if self.start is None:
+            return
+        est, fit, x = self.estimator, self.fit, self.runtime.arrange(self.fit.example)
+        cache = FeatureCache(
+            self.model,
+            self.start,
+            self.runtime,
+            est.seed_,
+            fit.clock,
+            fit.memory_left,
+            fit.watch("features"),
+        )
+        remainder = Remainder.verified(self.model, self.start, x)
+        if remainder is not None:
+            of_pixels = tuple(name for name in self.augment if name != "mixup")
+            wanted = min(MAX_VIEWS, est.epochs_) if of_pixels or varies(self.train_set) else 1
+            n_held = len(self.validation_set or ())
+            views = min(wanted, cache.views_that_fit(x, len(self.train_set), n_held))
+            views *= views >= min(wanted, 2)
+            if self.earlier is not None:  # a longer run keeps the views that it began with
+                views = self.earlier["views"]
+            self.views = views
+            if views:
+                spare = fit.clock.remaining() * (0.05 if fit.kind == "head" else 0.5)
+                if self.validation_set is not None:
+                    self.validation_set = cache.fill(self.validation_set, 1, None)
+                spare = -math.inf if est.max_time is None else spare
+                self.train_set = cache.fill(self.train_set, views, Augmentation(of_pixels), spare)
+                self.forward, self.augment = remainder, self.augment[len(of_pixels) :]
+        if self.fresh and isinstance(self.model, BuiltIn) and self.start is self.model.head:
+            scale = self.model.head.get_submodule("0")
+            assert isinstance(scale, Standardize)
+            if self.forward is remainder:
+                scale.fit((batch.inputs, None) for batch in self.train_set.in_order(1024))
+            else:
+                some = ShuffledBatches(self.train_set, 32, est.seed_).batches(0, 0)
+                scale.fit((cache.features(b.inputs), None) for b in itertools.islice(some, 8))
+            # With few samples, a feature that they happen to agree on must not be magnified.
+            scale.std.clamp_(min=0.3 * float(scale.std.mean()))
+
+    def _outputs(self, inputs: Tensor) -> Tensor:
+        outputs = as_matrix(self.runtime.forward(self.forward, inputs))
+        return outputs.reshape(len(inputs), -1).to(self.runtime.dtype)
+
+    def _losses(self, batch: Batch) -> dict[str, Tensor]:
+        return self.task.losses(self._outputs(batch.inputs), batch)
+
+    def _evaluate(self) -> dict[str, float]:
+        assert self.validation_set is not None
+        examples, total, predictions = self.validation_set, [], []
+        for batch in examples.in_order(self.estimator.batch_size_):
+            outputs = self._outputs(batch.inputs)
+            total.append(self.task.losses(outputs, batch)["loss"] * len(batch))
+            predictions.append(outputs)
+        decoded = self.task.decode(torch.cat(predictions).cpu().double())
+        return {
+            "val_loss": float(torch.stack(total).sum()) / len(examples),
+            "val_score": self.task.score([decoded], examples.targets[examples.rows]),
+        }
+
+    def _source(self) -> ShuffledBatches:
+        est, augment = self.estimator, Augmentation(self.augment) if self.augment else None
+        return ShuffledBatches(self.train_set, est.batch_size_, est.seed_, augment)

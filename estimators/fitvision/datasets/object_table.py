@@ -1,0 +1,103 @@
+"""A training set's objects, encoded once in the pixels of the network's input."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from fitvision._utils.messages import first_few, warn
+from fitvision.structures import Instances, masks
+from fitvision.structures.frames import Frame
+from fitvision.structures.objects import Bitmaps, Objects
+
+_BITMAP_SIDE = 256  # at most; a mask is predicted at a quarter of the input's size
+
+
+@dataclass(frozen=True)
+class ObjectTable:
+    """Indexed by rows, it gives a batch's objects. ``truth`` is as the user gave it."""
+
+    truth: np.ndarray
+    frames: Sequence[Frame]
+    objects: Objects
+
+    def __getitem__(self, rows: np.ndarray) -> Objects:
+        return self.objects.of_pictures(rows)
+
+    @classmethod
+    def encode(
+        cls,
+        truth: np.ndarray,
+        frames: Sequence[Frame],
+        numbers: Mapping[Any, int],
+        name: str,
+        *,
+        with_masks: bool,
+        n_keypoints: int,
+    ) -> ObjectTable:
+        """Leave out crowds, boxes without area, and labels that ``numbers`` lacks."""
+        kept = _trainable(truth, numbers, name)
+        pairs = [(found, frame) for found, frame in zip(kept, frames, strict=True) if len(found)]
+        corners = [frame.to_input(found.boxes.reshape(-1, 2, 2)) for found, frame in pairs]
+        boxes = np.concatenate([np.zeros((0, 2, 2)), *corners]).reshape(-1, 4)
+        keypoints = None
+        if n_keypoints:
+            moved = [_moved_points(found, frame) for found, frame in pairs]
+            keypoints = np.concatenate([np.zeros((0, n_keypoints, 3)), *moved])
+        objects = Objects(
+            images=np.repeat(np.arange(len(kept)), [len(found) for found in kept]),
+            boxes=boxes,
+            labels=np.array(
+                [numbers[k] for found in kept for k in found.labels.tolist()], np.int64
+            ),
+            windows=np.array([frame.window for frame in frames]),
+            keypoints=keypoints,
+            masks=_bitmaps(kept, boxes) if with_masks else None,
+        )
+        return cls(truth, frames, objects)
+
+
+def _trainable(truth: np.ndarray, numbers: Mapping[Any, int], name: str) -> list[Instances]:
+    kept, flat, outside = [], [], []
+    for row, given in enumerate(truth):
+        found = given[:]
+        found.boxes = given.boxes.clip(0, given.image_size[::-1] * 2)
+        has_area = (found.boxes[:, 2:] > found.boxes[:, :2]).all(1)
+        clipped = has_area & (np.abs(found.boxes - given.boxes) > 1).any(1)
+        flat += [f"sample {row}, object {index}" for index in np.flatnonzero(~has_area)]
+        outside += [f"sample {row}, object {index}" for index in np.flatnonzero(clipped)]
+        wanted = has_area & np.array([label in numbers for label in found.labels.tolist()], bool)
+        kept.append(found[wanted if found.iscrowd is None else wanted & ~found.iscrowd])
+    notes = {"Dropped, as they have no area": flat, "Clipped to the picture": outside}
+    if flat or outside:
+        listed = (f"{k} ({len(v)}): {first_few(v, '; ')}." for k, v in notes.items() if v)
+        warn(f"Boxes in {name}: {' '.join(listed)}")
+    return kept
+
+
+def _moved_points(found: Instances, frame: Frame) -> np.ndarray:
+    assert found.keypoints is not None
+    return np.dstack([frame.to_input(found.keypoints[..., :2]), found.keypoints[..., 2]])
+
+
+def _bitmaps(kept: list[Instances], boxes: np.ndarray) -> Bitmaps:
+    sides = boxes[:, 2:] - boxes[:, :2]
+    counts = np.ceil(sides - 1e-6).clip(1, _BITMAP_SIDE).astype(np.int64)  # columns and rows
+    originals = (
+        (shape, box, found.image_size or (0, 0))
+        for found in kept
+        for shape, box in zip(found._shapes or (), found.boxes, strict=True)
+    )
+    packed = [
+        np.packbits(masks.window(shape, box, size, (rows, columns)), None, "little")
+        for (shape, box, size), (columns, rows) in zip(originals, counts.tolist(), strict=True)
+    ]
+    lengths = np.array([len(piece) for piece in packed], np.int64)
+    maps = np.zeros((len(boxes), 2, 3))
+    maps[:, [0, 1], [0, 1]] = counts / sides
+    maps[:, :, 2] = -boxes[:, :2] * counts / sides
+    bits = np.concatenate([*packed, np.zeros(1, np.uint8)])
+    return Bitmaps(bits, 8 * (np.cumsum(lengths) - lengths), counts[:, ::-1], maps)

@@ -1,0 +1,61 @@
+"""Scorers for scikit-learn's searches."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from fitvision._utils.messages import unknown
+from fitvision.metrics.coco import KINDS
+
+_FIGURES = ("AP", "AP50", "AP75", "recall", "AP_small", "AP_medium", "AP_large")
+
+
+@dataclass(frozen=True)
+class _Scorer:
+    figure: str
+    kind: str | None
+    label: Any
+
+    def __call__(self, estimator: Any, X: Any, y: Any) -> float:
+        while hasattr(estimator, "steps") or hasattr(estimator, "best_estimator_"):
+            if len(getattr(estimator, "steps", ())) > 1:
+                X = estimator[:-1].transform(X)
+            estimator = estimator[-1] if hasattr(estimator, "steps") else estimator.best_estimator_
+        figures = estimator.evaluate(X, y, kind=self.kind)
+        if self.label is None:
+            return figures[self.figure]
+        return figures["AP_by_class"].get(self.label, float("nan"))
+
+
+def ap_scorer(figure: str = "AP", *, kind: str | None = None, label: Any = None) -> _Scorer:
+    """Make a ``scoring`` for searches over a Detector, Segmenter or PoseEstimator.
+
+    Parameters
+    ----------
+    figure : {"AP", "AP50", "AP75", "recall", "AP_small", "AP_medium", "AP_large"}
+        The entry of the estimator's ``evaluate``.
+    kind : {"boxes", "masks", "keypoints"}, optional
+        What is scored; by default, what the estimator's ``score`` does.
+    label : optional
+        Give this class's AP alone.
+
+    Returns
+    -------
+    callable
+        ``scorer(estimator, X, y)``.
+
+    Examples
+    --------
+    >>> from sklearn.model_selection import GridSearchCV
+    >>> from fitvision import Detector
+    >>> from fitvision.metrics import ap_scorer
+    >>> search = GridSearchCV(Detector(), {"lr": [1e-3, 3e-3]}, scoring=ap_scorer("AP50"))
+    """
+    if figure not in _FIGURES:
+        raise ValueError(unknown("figure", figure, _FIGURES))
+    if kind not in (None, *KINDS):
+        raise ValueError(unknown("kind", kind, KINDS))
+    if label is not None and figure != "AP":
+        raise ValueError(f"A single class has only its AP, not {figure}. Leave out one of the two.")
+    return _Scorer(figure, kind, label)

@@ -1,0 +1,86 @@
+"""Networks that find objects: a body that gives maps, and a head on every cell of them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor, nn
+
+from fitvision.nets import backbones, descriptions, yunet
+from fitvision.nets.built_in import GRAPH, Architecture, BuiltIn
+from fitvision.nets.graph import Graph
+from fitvision.nets.heads import DenseHead
+from fitvision.nets.pyramid import Pyramid
+
+TASKS = ("detect", "segment", "pose")
+_PYRAMID_WIDTH, _N_PROTOTYPES = 64, 32
+
+
+class ObjectNet(BuiltIn):
+    """Maps (N, C, H, W) floats to the logits of every cell.
+
+    Its architecture's options are ``task``, and where they apply ``description``,
+    ``kpt_shape`` and ``sized_for``.
+    """
+
+    def __init__(self, architecture: Architecture, body: nn.Module, head: nn.Module) -> None:
+        super().__init__(architecture, body, 0)
+        self.head = head
+
+    @property
+    def strides(self) -> tuple[int, ...]:
+        head: Any = self.head
+        return head.strides
+
+    @property
+    def multiple(self) -> int:
+        """What the sides of an input must be divisible by."""
+        return descriptions.multiple_of(self.architecture.options.get("description"))
+
+    @property
+    def takes_any_size(self) -> bool:
+        """Whether a picture's padding may be left off."""
+        return getattr(self.body, "backbone_size", None) is None
+
+    def hidden_weights(self) -> list[nn.Parameter]:
+        """List the convolutions that are neither the first, an output, nor a backbone's."""
+        own = [self.body.neck if isinstance(self.body, Pyramid) else self.body, self.head]
+        layers = [m for part in own for m in part.modules() if isinstance(m, nn.Conv2d)]
+        hidden = layers if isinstance(self.body, Pyramid) else layers[1:]
+        wide = [m for m in hidden if m.bias is None or m.out_channels == m.in_channels]
+        return [layer.get_parameter("weight") for layer in wide if layer.groups == 1]
+
+
+def build_object_net(
+    architecture: Architecture, weights: Mapping[str, Tensor] | None, backbone: nn.Module | None
+) -> ObjectNet:
+    """Build it, on a user's ``backbone`` or with a timm backbone's ``weights`` if given."""
+    name, shape, options = architecture.name, architecture.input_shape, architecture.options
+    task, n_classes = options["task"], architecture.n_outputs
+    points, values = descriptions.keypoint_shape(options["kpt_shape"]) if task == "pose" else (0, 0)
+    if name in yunet.NAMES:
+        variant = yunet.NAMES[name]
+        parts = yunet.YuNetBody(variant, shape[0]), yunet.YuNetHead(variant, n_classes, points)
+        return ObjectNet(architecture, *parts)
+    body: Graph | Pyramid
+    masks: tuple[int, ...] = (_N_PROTOTYPES, _PYRAMID_WIDTH)
+    if name == GRAPH:
+        body = Graph(descriptions.checked(options["description"], "The description"), shape[0])
+        masks = body.last.settings
+    elif backbone is None:
+        backbone, size = backbones.feature_maps(name, shape, weights)
+        body = Pyramid(backbone, shape, _PYRAMID_WIDTH, size)
+    else:
+        body = Pyramid(backbone, shape, _PYRAMID_WIDTH)
+    extras = masks if task == "segment" else (points * values,)
+    sized_for = int(options.get("sized_for", n_classes))
+    head = DenseHead(body.widths, body.strides, n_classes, sized_for, *extras)
+    net = ObjectNet(architecture, body, head)
+    if isinstance(body, Pyramid):
+        head.start_with_small_boxes()
+    else:
+        for module in net.modules():
+            if isinstance(module, nn.BatchNorm2d):
+                module.eps, module.momentum = 1e-3, 0.03
+    return net

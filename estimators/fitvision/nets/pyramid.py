@@ -1,0 +1,95 @@
+"""A light feature pyramid on any backbone that gives maps."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from fitvision.nets.blocks import SPPF, Conv
+
+STRIDES = (8, 16, 32)
+
+
+def _resized(x: Tensor, size: tuple[int, int]) -> Tensor:
+    return x if tuple(x.shape[2:]) == size else F.interpolate(x, size, mode="bilinear")
+
+
+class _Neck(nn.Module):
+    """Brings three maps to one width, and adds each coarser one to the next."""
+
+    def __init__(self, inputs: list[int], width: int) -> None:
+        super().__init__()
+        self.laterals = nn.ModuleList(Conv(channels, width) for channels in inputs[:2])
+        self.laterals.append(nn.Sequential(Conv(inputs[2], 2 * width), SPPF(2 * width, width)))
+        self.mixers = nn.ModuleList(Conv(width, width, 3) for _ in inputs[:2])
+
+    def forward(self, maps: list[Tensor], height: int, width: int) -> list[Tensor]:
+        levels = [
+            _resized(lateral(x), (height // stride, width // stride))
+            for lateral, x, stride in zip(self.laterals, maps, STRIDES, strict=True)
+        ]
+        for index in (1, 0):
+            coarser = F.interpolate(levels[index + 1], scale_factor=2)
+            levels[index] = self.mixers[index](levels[index] + coarser)
+        return levels
+
+
+class Pyramid(nn.Module):
+    """Gives maps at strides 8, 16 and 32, from those of the backbone that are nearest to them.
+
+    ``backbone_size`` is the only size that the backbone takes, if it has one.
+    """
+
+    def __init__(
+        self,
+        backbone: nn.Module,
+        shape: tuple[int, ...],
+        width: int,
+        backbone_size: tuple[int, int] | None = None,
+    ) -> None:
+        super().__init__()
+        self.backbone, self.backbone_size = backbone, backbone_size
+        with torch.no_grad():
+            backbone.eval()
+            maps = self._maps(torch.zeros(1, *shape))
+        strides = [shape[2] / found.shape[3] for found in maps]
+        # Of equally near maps, as a transformer has, coarser levels take the deeper ones.
+        self.chosen = [
+            min(
+                range(len(maps)),
+                key=lambda i: (
+                    max(strides[i] / wanted, wanted / strides[i]),
+                    abs(len(maps) - i - k),
+                ),
+            )
+            for wanted, k in zip(STRIDES, (3, 2, 1), strict=True)
+        ]
+        self.neck = _Neck([maps[index].shape[1] for index in self.chosen], width)
+        self.widths, self.strides = [width] * 3, list(STRIDES)
+
+    def _maps(self, x: Tensor) -> list[Tensor]:
+        found: Any = self.backbone(_resized(x, self.backbone_size) if self.backbone_size else x)
+        maps = list(found.values()) if isinstance(found, dict) else found
+        maps = [maps] if isinstance(maps, Tensor) else maps
+        if not (isinstance(maps, list | tuple) and {getattr(m, "ndim", 0) for m in maps} == {4}):
+            raise ValueError(
+                "Your own model is used as the backbone, so it must return feature maps of shape "
+                "(N, C, H, W): one, or a list from fine to coarse."
+            )
+        channels_last = getattr(self.backbone, "output_fmt", None) == "NHWC"
+        return [found.permute(0, 3, 1, 2) if channels_last else found for found in maps]
+
+    def forward(self, x: Tensor) -> list[Tensor]:
+        maps = self._maps(x)
+        return self.neck([maps[index] for index in self.chosen], *x.shape[2:])
+
+    def stage_starts(self, head: nn.Module) -> list[nn.Module]:
+        """The stages are the backbone's children that have weights. The neck goes with the head."""
+        stages = [self.backbone]
+        while len(stages) == 1:
+            children = stages[0].children()
+            stages = [c for c in children if any(p.ndim > 1 for p in c.parameters())]
+        return [*stages[1:], self.neck]

@@ -1,0 +1,141 @@
+"""Reading a file or folder of weights, with the architecture and the classes that it names.
+
+That includes the v8 checkpoints that Ultralytics writes, whose pickled modules are read as
+inert data.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from fitvision._utils.messages import first_few
+from fitvision._utils.modules import put
+from fitvision._utils.seeds import generators_restored
+from fitvision.checkpoint import CheckpointError, codec, folder, pickled, rotation
+from fitvision.nets import descriptions
+from fitvision.nets.building import build
+from fitvision.nets.built_in import GRAPH, Architecture
+
+# The names inside each kind of block in those checkpoints, and ours.
+_RENAMES = {
+    "C2f": (
+        (r"^m\.(\d+)\.cv1", r"chain.\1.0"),
+        (r"^m\.(\d+)\.cv2", r"chain.\1.1"),
+        ("^cv1", "enter"),
+        ("^cv2", "merge"),
+    ),
+    "SPPF": (("^cv1", "enter"), ("^cv2", "merge")),
+    "classify": ((r"^conv\.", "0."),),
+    "head": (
+        *(("^cv2", "sides"), ("^cv3", "classes"), ("^cv4", "extras"), ("^linear", "1")),
+        *((r"^proto\.cv1", "prototypes.0.0"), (r"^proto\.upsample", "prototypes.0.1")),
+        *((r"^proto\.cv2", "prototypes.0.2"), (r"^proto\.cv3", "prototypes.0.3")),
+    ),
+}
+
+
+@dataclass(frozen=True)
+class WeightFile:
+    """The tensors, under our names, and what else the file says."""
+
+    weights: dict[str, Tensor]
+    architecture: Architecture | None = None
+    classes: list[Any] | None = None
+    content: Mapping[str, Any] = field(default_factory=dict)
+
+
+def read(path: Path) -> WeightFile:
+    """Read a saved model's folder, or a file."""
+    if path.is_dir():
+        saved = rotation.read_saved(path)
+        described = codec.decode(saved.description.get("architecture"))
+        classes = codec.decode(saved.description["fitted"].get("classes_"))
+        return WeightFile(
+            saved.states[folder.NET],
+            Architecture.from_dict(described) if described else None,
+            None if classes is None else classes.tolist(),
+        )
+    checkpoint = pickled.read(path)
+    weights = pickled.weights_of(checkpoint, path, ("ema", "model", "state_dict"))
+    content = checkpoint if isinstance(checkpoint, dict) else {}
+    try:
+        for module in (content.get("ema"), content.get("model"), checkpoint):
+            if isinstance(pickled.attribute(module, "yaml"), dict):
+                return _converted(module, weights, content, path)
+        described = content.get("architecture")
+        architecture = Architecture.from_dict(described) if described else None
+        classes = architecture and _names(content.get("names"), architecture.n_outputs)
+    except (KeyError, TypeError, AttributeError) as error:
+        raise CheckpointError(f"{path} has no valid model description ({error!r}).") from None
+    return WeightFile(weights, architecture, classes or None, content)
+
+
+def _names(names: Any, count: int) -> list[Any] | None:
+    listed = [names.get(i) for i in range(count)] if isinstance(names, dict) else names
+    if isinstance(listed, list) and len(listed) == count:
+        return listed if all(isinstance(name, str | int) for name in listed) else None
+    return None
+
+
+def _side(module: Any, content: Mapping[str, Any], task: str) -> int:
+    for arguments in (content.get("train_args"), pickled.attribute(module, "args")):
+        size = arguments.get("imgsz") if isinstance(arguments, dict) else None
+        size = max(size, default=None) if isinstance(size, list | tuple) else size
+        if isinstance(size, int) and size > 0:
+            return size
+    return 224 if task == "classify" else 640
+
+
+def _converted(
+    module: Any, weights: dict[str, Tensor], content: Mapping[str, Any], path: Path
+) -> WeightFile:
+    given = dict(pickled.attribute(module, "yaml"))
+    parts = dict(pickled.modules_of(module, path))
+    # Some releases leave the activation out of SPPF's first convolution.
+    pools = [name for name, part in parts.items() if part.kind == "SPPF"]
+    given["linear_pooling"] = any(parts[f"{name}cv1.act."].kind == "Identity" for name in pools)
+    try:
+        description = descriptions.checked(given, path)
+    except ValueError as error:
+        raise CheckpointError(f"{error} Only v8 networks can be loaded.") from None
+    task = descriptions.task_of(description)
+    options = {"task": task, "description": description}
+    options.update({"kpt_shape": description["kpt_shape"]} if task == "pose" else {})
+    side, channels = _side(module, content, task), given.get("channels", given.get("ch", 3))
+    architecture = Architecture(GRAPH, (channels, side, side), description["nc"], options)
+    with generators_restored():
+        net = build(architecture)
+    rows = descriptions.plan(description)
+    renamed = {_our_name(k, rows): v for k, v in weights.items() if ".dfl." not in k}
+    own = net.state_dict()
+    ours_alone = ("scale.", "head.0.")
+    odd = [name for name in own if name not in renamed and not name.startswith(ours_alone)]
+    odd += [name for name, v in renamed.items() if name not in own or own[name].shape != v.shape]
+    if odd:
+        raise CheckpointError(
+            f"The tensors in {path} are not those of the v8 network that it describes: "
+            f"{first_few(odd)} differ. A fused or pruned model cannot be loaded; use the "
+            "checkpoint that training wrote."
+        )
+    put(net, renamed)
+    classes = _names(pickled.attribute(module, "names"), description["nc"])
+    framing = "crop" if task == "classify" else "pad"
+    return WeightFile(net.state_dict(), architecture, classes, {**content, "framing": framing})
+
+
+def _our_name(name: str, rows: list[descriptions.Row]) -> str:
+    found = re.fullmatch(r"model\.(\d+)\.(.+)", name)
+    if not found or int(found[1]) >= len(rows):
+        return name
+    index, rest = int(found[1]), re.sub(r"\bbn\.", "norm.", found[2])
+    block = rows[index].block
+    in_head = index == len(rows) - 1 and (block != "classify" or rest.startswith("linear"))
+    for theirs, ours in _RENAMES.get("head" if in_head else block, ()):
+        rest = re.sub(theirs, ours, rest)
+    return f"head.{rest}" if in_head else f"body.layers.{index}.{rest}"

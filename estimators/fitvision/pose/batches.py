@@ -1,0 +1,136 @@
+"""Batches of pictures with keypoints."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fitvision._estimators.object_targets import checked_objects, keypoint_count
+from fitvision.datasets.loading import in_order
+from fitvision.datasets.object_table import ObjectTable
+from fitvision.datasets.pictures import Pictures
+from fitvision.datasets.spec import InputSpec
+from fitvision.datasets.stores import Placement
+from fitvision.structures.frames import GREY, Frame
+
+
+@dataclass(frozen=True)
+class PoseBatch:
+    """Images (B, 3, H, W), and a list entry for each of them.
+
+    Attributes
+    ----------
+    images : Tensor
+    boxes, labels, keypoints : list of Tensor
+        (n, 4) corners in pixels; (n,) class indices; (n, K, 3) pixels and visibility.
+    metas : list of dict
+        Anything else about each image.
+
+    Examples
+    --------
+    >>> import torch
+    >>> from fitvision.pose import PoseBatch
+    >>> boxes, labels, points = torch.zeros(0, 4), torch.zeros(0).long(), torch.zeros(0, 17, 3)
+    >>> batch = PoseBatch(torch.zeros(1, 3, 32, 32), [boxes], [labels], [points], [{}])
+    """
+
+    images: Tensor
+    boxes: list[Tensor]
+    labels: list[Tensor]
+    keypoints: list[Tensor]
+    metas: list[dict[str, Any]]
+
+
+def collate_pose_batch(
+    samples: Sequence[tuple[Any, ...]],
+    image_size: int | None = None,
+    classes: Sequence[Any] | None = None,
+) -> PoseBatch:
+    """Make a batch for :class:`YuNet`: BGR values from 0 to 255, with sides divisible by 32.
+
+    Parameters
+    ----------
+    samples : sequence of (picture, target, ...)
+        A picture is a path, a PIL image or an RGB array, and a target an Instances or a dict.
+    image_size : int, optional
+        Scale each picture to fit this square. By default it is only padded.
+    classes : sequence, optional
+        The labels, in the order of the model's classes. Without it, they must be class indices.
+
+    Returns
+    -------
+    PoseBatch
+        Each of ``metas`` has ``image_size``, and the ``scale`` (x, y) from the picture's pixels
+        to the batch's.
+
+    Examples
+    --------
+    >>> from fitvision.datasets import make_shapes
+    >>> from fitvision.pose import collate_pose_batch
+    >>> X, y = make_shapes(2, 50, random_state=0)
+    >>> collate_pose_batch(list(zip(X, y)), classes=["ring", "square", "triangle"]).images.shape
+    torch.Size([2, 3, 64, 64])
+    """
+    items = np.fromiter((sample[0] for sample in samples), object, len(samples))
+    y = checked_objects([s[1] for s in samples], Pictures(items), ("X", "the batch"), "keypoints")
+    sizes = np.array([found.image_size for found in y])
+    canvas = tuple(
+        32 * -(-int(side) // 32) for side in np.broadcast_to(image_size or sizes.max(0), 2)
+    )
+    images = torch.full((len(y), 3, *canvas), float(GREY))
+    frames = []
+    for index, size in enumerate(sizes.tolist()):
+        frames.append(Frame.fit(size, (canvas[0], canvas[1]) if image_size else size, 1))
+        spec = InputSpec((3, *frames[-1].scaled), "uint8", 255, False, True)
+        to = Placement(torch.device("cpu"), torch.float32)
+        (rgb,) = in_order(Pictures(items[index : index + 1]), spec, to, 1)
+        images[index, :, : spec.size[0], : spec.size[1]] = (255 * rgb[0].flip(0)).round()
+    numbers, count = _class_numbers(y, classes), keypoint_count(y, "the batch") or 1
+    table = ObjectTable.encode(y, frames, numbers, "the batch", with_masks=False, n_keypoints=count)
+    each = [table[np.array([index])] for index in range(len(y))]
+    return PoseBatch(
+        images,
+        [torch.tensor(objects.boxes).float() for objects in each],
+        [torch.tensor(objects.labels) for objects in each],
+        [torch.tensor(objects.keypoints).float() for objects in each],
+        [{"image_size": tuple(f.original), "scale": tuple(f.zoom.tolist())} for f in frames],
+    )
+
+
+def _class_numbers(y: np.ndarray, classes: Sequence[Any] | None) -> dict[Any, int]:
+    labels = {label for found in y for label in found.labels.tolist()}
+    if classes is None:
+        if all(isinstance(label, int) and label >= 0 for label in labels):
+            return {label: label for label in labels}
+        raise ValueError(
+            f"The labels {sorted(labels)} are no class indices. Name the model's classes: "
+            "collate_fn=functools.partial(collate_pose_batch, classes=[...])."
+        )
+    numbers = {label: number for number, label in enumerate(classes)}
+    if strangers := labels - numbers.keys():
+        raise ValueError(f"The batch has labels that are not in classes: {sorted(strangers)}.")
+    return numbers
+
+
+def move_pose_batch_to_device(batch: PoseBatch, device: torch.device | str) -> PoseBatch:
+    """Give a new batch on ``device``, without waiting for the copies. ``metas`` is shared.
+
+    Examples
+    --------
+    >>> import torch
+    >>> from fitvision.pose import PoseBatch, move_pose_batch_to_device
+    >>> batch = PoseBatch(torch.zeros(0, 3, 32, 32), [], [], [], [])
+    >>> move_pose_batch_to_device(batch, "cpu").metas is batch.metas
+    True
+    """
+    boxes, labels, keypoints = (
+        [tensor.to(device, non_blocking=True) for tensor in tensors]
+        for tensors in (batch.boxes, batch.labels, batch.keypoints)
+    )
+    images = batch.images.to(device, non_blocking=True)
+    return PoseBatch(images, boxes, labels, keypoints, batch.metas)

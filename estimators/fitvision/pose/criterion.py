@@ -1,0 +1,76 @@
+"""What a criterion is, and YuNet's."""
+
+from __future__ import annotations
+
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fitvision.metrics.similarity import keypoint_sigmas
+from fitvision.nets.yunet import STRIDES, YuNetOutputs
+from fitvision.tasks.yunet import YuNetTask
+
+LOSS_NAMES = ("loss_cls", "loss_bbox", "loss_obj", "loss_kpt", "loss_kpt_vis")
+
+
+class PoseCriterion(Protocol):
+    """Turns a model's outputs and a batch's lists into weighted scalar losses, by name."""
+
+    def __call__(
+        self, preds: Any, *, boxes: list[Tensor], labels: list[Tensor], keypoints: list[Tensor]
+    ) -> dict[str, Tensor]: ...
+
+
+class YuNetCriterion:
+    """YuNet's five losses, on cells that SimOTA assigns.
+
+    Parameters
+    ----------
+    sigmas : float or array-like of shape (K,), optional
+        How loosely each keypoint is judged. By default COCO's for 17 points, and else 0.1.
+
+    Examples
+    --------
+    >>> import torch
+    >>> from fitvision.pose import LOSS_NAMES, YuNet, YuNetCriterion
+    >>> outputs = YuNet(n_keypoints=1)(torch.zeros(1, 3, 64, 64))
+    >>> box, point = torch.tensor([[8.0, 8, 40, 40]]), torch.tensor([[[20.0, 20, 2]]])
+    >>> label = torch.tensor([0])
+    >>> losses = YuNetCriterion()(outputs, boxes=[box], labels=[label], keypoints=[point])
+    >>> tuple(losses) == LOSS_NAMES
+    True
+    """
+
+    def __init__(self, sigmas: Any = None) -> None:
+        self.sigmas = sigmas
+
+    def __call__(
+        self,
+        preds: YuNetOutputs,
+        *,
+        boxes: list[Tensor],
+        labels: list[Tensor],
+        keypoints: list[Tensor],
+    ) -> dict[str, Tensor]:
+        like = preds[0][0].new_zeros(0).float()
+        values = preds[3][0].shape[1] if preds[3] else 0
+        count = next((points.shape[1] for points in keypoints if len(points)), None)
+        count = count or values // (3 if values % 3 == 0 else 2)
+        for index, points in enumerate(keypoints if values else ()):
+            if len(points) and (points.shape[1:] != (count, 3) or values / count not in (2, 3)):
+                raise ValueError(
+                    f"Sample {index} has keypoints of shape {tuple(points.shape)}, and the model "
+                    f"gives {values} values an object. Give (n, K, 3), and the model n_keypoints=K."
+                )
+        images = torch.from_numpy(np.repeat(np.arange(len(boxes)), [len(b) for b in boxes]))
+        task = YuNetTask(STRIDES, YuNetTask.GAINS, keypoint_sigmas(self.sigmas, count).tolist())
+        losses = task.weighted(
+            preds,
+            images.to(like.device),
+            torch.cat([b.reshape(-1, 4) for b in boxes]).to(like),
+            torch.cat(labels).to(like.device, torch.int64),
+            torch.cat([k.reshape(-1, count, 3) for k in keypoints]).to(like) if values else None,
+        )
+        return dict(zip(LOSS_NAMES, [*losses.values(), like.sum(), like.sum()], strict=False))

@@ -1,0 +1,56 @@
+"""Where a picture lies in a network's input, when it is shrunk whole and padded."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+GREY = 114  # the padding, out of 255
+Size = tuple[int, int]
+
+
+@dataclass(frozen=True)
+class Frame:
+    """Each size is (height, width).
+
+    The ``scaled`` picture is centred in the least ``padded`` size that a network takes, and that
+    lies at the input's top left, so that the rest can be cut off.
+    """
+
+    original: Size
+    scaled: Size
+    padded: Size
+
+    @classmethod
+    def fit(cls, original: Size, canvas: Size, multiple: int) -> Frame:
+        scale = min(canvas[0] / original[0], canvas[1] / original[1])
+        height, width = (max(1, round(side * scale)) for side in original)
+        padded = (
+            min(-(-height // multiple) * multiple, canvas[0]),
+            min(-(-width // multiple) * multiple, canvas[1]),
+        )
+        return cls(original, (height, width), padded)
+
+    @property
+    def corner(self) -> np.ndarray:
+        """The picture's top left, as (x, y)."""
+        return np.subtract(self.padded, self.scaled)[::-1] // 2
+
+    @property
+    def zoom(self) -> np.ndarray:
+        """Input pixels for each original pixel, along x and y."""
+        return np.divide(self.scaled, self.original)[::-1]
+
+    @property
+    def window(self) -> np.ndarray:
+        """The box that the picture fills."""
+        return np.concatenate([self.corner, self.corner + self.scaled[::-1]])
+
+    def to_input(self, points: np.ndarray) -> np.ndarray:
+        """Move (..., 2) points from original pixels to the input's."""
+        return points * self.zoom + self.corner
+
+    def to_original(self, points: np.ndarray) -> np.ndarray:
+        """Move (..., 2) points back, keeping them within the picture."""
+        return ((points - self.corner) / self.zoom).clip(0, self.original[::-1])
