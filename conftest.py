@@ -1,5 +1,6 @@
-"""Settings for the tests and the docstring examples alike."""
+"""Gives each parallel test process one thread, since the tests' networks are tiny."""
 
 import os
 
-os.environ.setdefault("MPLBACKEND", "agg")
+if "PYTEST_XDIST_WORKER" in os.environ:
+    os.environ["OMP_NUM_THREADS"] = "1"

@@ -58,7 +58,7 @@ def report(name: str, **figures: Any) -> None:
     print(json.dumps({"benchmark": name, **rounded}), flush=True)
 
 
-def report_machine() -> None:
+def report_machine(peer: str = "skorch") -> None:
     """Print the hardware and the versions."""
     info = Path("/proc/cpuinfo")
     names = [x for x in info.read_text().splitlines() if "model name" in x] if info.exists() else []
@@ -68,5 +68,5 @@ def report_machine() -> None:
         cores=os.cpu_count(),
         instructions=torch.backends.cpu.get_cpu_capability(),
         bfloat16=torch.cpu._is_avx512_bf16_supported(),
-        **{package: version(package) for package in ("torch", "scikit-learn", "skorch")},
+        **{package: version(package) for package in ("torch", "scikit-learn", peer)},
     )

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from fitvision import Instances
 from fitvision.datasets import load_coco, load_voc, load_yolo, write_yolo
 
 SIZE, BATCH = 320, 16
@@ -63,6 +64,18 @@ def peer_class(work: Path) -> Any:
     ultralytics.settings.update(sync=False)
     ultralytics.utils.torch_utils.NUM_THREADS = threads
     return ultralytics.YOLO
+
+
+def as_instances(result: Any) -> Instances:
+    """Turn one of the peer's results into ours."""
+    return Instances(
+        result.boxes.xyxy,
+        [result.names[int(index)] for index in result.boxes.cls],
+        scores=result.boxes.conf,
+        masks=None if result.masks is None else result.masks.data,
+        keypoints=None if result.keypoints is None else result.keypoints.data,
+        image_size=result.orig_shape,
+    )
 
 
 def train_peer(load: Workload, data: Path, work: Path) -> dict[str, Any]:

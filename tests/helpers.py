@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 
-from fitvision import Callback, Classifier
+from fitvision import Callback, Classifier, Detector, PoseEstimator, Segmenter
 
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs fork and POSIX signals")
 
@@ -73,3 +73,47 @@ class AtStep(Callback):
             if self.action is None:
                 raise Crash
             self.action(run)
+
+
+def tiny_description(head="Detect", **keys):
+    """Every v8 block, on two levels, with few enough weights to train in a moment."""
+    backbone = [
+        [-1, 1, "Conv", [8, 5, 4]],
+        [-1, 1, "Conv", [16, 3, 2]],
+        [-1, 1, "C2f", [16, True]],
+        [-1, 1, "Conv", [16, 3, 2]],
+        [-1, 1, "SPPF", [16, 3]],
+    ]
+    neck = [
+        [-1, 1, "nn.Upsample", [None, 2, "nearest"]],
+        [[-1, 2], 1, "Concat", [1]],
+        [-1, 1, "C2f", [16]],
+    ]
+    arguments = {"Segment": ["nc", 8, 16], "Pose": ["nc", "kpt_shape"]}.get(head, ["nc"])
+    last = [-1 if head == "Classify" else [7, 4], 1, head, arguments]
+    return {"nc": 2, "kpt_shape": [3, 3], "backbone": backbone, "head": [*neck, last], **keys}
+
+
+HEADS = {Detector: "Detect", Segmenter: "Segment", PoseEstimator: "Pose"}
+
+
+def finder(kind=Detector, model=None, **parameters):
+    model = tiny_description(HEADS[kind]) if model is None else model
+    return quick(model, kind, **{"batch_size": 4, "max_detections": 20, **parameters})
+
+
+def tiny_backbone():
+    layers = nn.Conv2d(3, 8, 4, 4), nn.BatchNorm2d(8), nn.ReLU(), nn.Conv2d(8, 8, 2, 2)
+    return nn.Sequential(*layers)
+
+
+def same_objects(first, second, tolerance=0.0):
+    def close(a, b):
+        return (a is None and b is None) or np.allclose(a, b, rtol=0, atol=tolerance)
+
+    return all(
+        a.labels.tolist() == b.labels.tolist()
+        and all(close(getattr(a, k), getattr(b, k)) for k in ("boxes", "scores", "keypoints"))
+        and (a.masks is None or (a.masks != b.masks).sum() <= tolerance * a.masks.size)
+        for a, b in zip(first, second, strict=True)
+    )

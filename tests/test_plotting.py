@@ -3,9 +3,11 @@ import pytest
 import torch
 from torch import nn
 
-from fitvision import plotting
+from fitvision import Instances, plotting
+from fitvision.datasets import make_shapes
+from fitvision.plotting import MistakesDisplay, ObjectsDisplay, PrecisionRecallDisplay, draw_objects
 from fitvision.plotting.activation import activation_maps
-from helpers import blobs, quick, seeded
+from helpers import blobs, finder, quick, seeded
 
 plt = pytest.importorskip("matplotlib.pyplot")
 
@@ -89,3 +91,35 @@ def test_a_transformers_heat_lies_on_the_only_patch_that_differs(name, options):
 def test_rows_cannot_be_drawn():
     with pytest.raises(ValueError, match="feature rows"):
         plotting.MistakesDisplay.from_estimator(quick().fit(*blobs()), *blobs())
+
+
+def test_objects_are_drawn_where_they_are():
+    mask = np.zeros((40, 60), bool)
+    mask[20:30, 10:20] = True
+    found = Instances(
+        [[5, 15, 50, 35]],
+        masks=[mask],
+        keypoints=[[[30, 25, 2], [44, 25, 2], [40, 5, 0]]],
+        skeleton=[[0, 1], [1, 2]],
+    )
+    picture = np.zeros((40, 60, 3), np.uint8)
+    inked = np.asarray(draw_objects(picture, found, side=120, labels=False)).any(2)
+    assert inked[42:58, 22:38].all() and inked[30, 10:100].all()  # the mask, and the box's top
+    assert inked[50, 64:84].all() and not inked[:28].any()  # a bone, and no unlabelled point
+    assert np.asarray(draw_objects(picture, found, side=120))[:28].any()  # the label
+    assert not picture.any()
+
+
+def test_truth_is_shown_beside_prediction_with_its_curves():
+    X, y = make_shapes(4, random_state=0)
+    for found in y:
+        found.labels = np.where(found.labels == "ring", "_$x^$", found.labels)
+    fitted = finder(epochs=1).fit(X, y)
+    shown = ObjectsDisplay.from_estimator(fitted, X, y, n_images=2)
+    assert shown.titles[2:] == ["sample 3: truth", "sample 3: prediction"]
+    curves = PrecisionRecallDisplay.from_estimator(fitted, X, y)
+    curves.figure_.canvas.draw()
+    assert curves.ax_.get_legend().get_texts()[0].get_text().startswith("_$x^$")
+    assert curves.ax_.lines[-1].get_ydata().mean() == pytest.approx(fitted.evaluate(X, y)["AP50"])
+    with pytest.raises(TypeError, match="Use ObjectsDisplay"):
+        MistakesDisplay.from_estimator(fitted, X, y)

@@ -11,8 +11,10 @@ from fitvision._version import __version__
 from fitvision.basic_model import BasicModel
 from fitvision.engine.callbacks import Callback
 from fitvision.structures import Instances
+from fitvision.yolo import YOLO
 
 __all__ = [
+    "YOLO",
     "BasicModel",
     "Callback",
     "Classifier",

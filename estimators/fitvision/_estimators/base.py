@@ -73,13 +73,16 @@ class Estimator(BaseEstimator):
         values = {name: getattr(self, name) for name in names} or self.get_params(deep=False)
         check_parameters(type(self).__name__, values)
 
-    def _take_over(self, net: BuiltIn, framing: str) -> Self:
+    def _take_over(
+        self, net: BuiltIn, classes: np.ndarray, size: tuple[int, int], framing: str
+    ) -> Self:
         """Become fitted with a network that was trained elsewhere, on 8-bit pictures."""
         self._forget()
-        shape, multiple = net.architecture.input_shape, getattr(net, "multiple", 32)
+        shape, multiple = (net.architecture.input_shape[0], *size), getattr(net, "multiple", 32)
         spec = InputSpec(shape, "uint8", 255.0, False, True, framing=framing, multiple=multiple)
         self._adopt(spec, Survey(shape, "uint8", 0, 255))
-        self.model_, self._details["n_outputs"] = net, net.architecture.n_outputs
+        self.model_, self.classes_ = net, classes
+        self._details.update(n_outputs=len(classes), multilabel=None)
         return self
 
     @property

@@ -195,7 +195,7 @@ def described_options(model: Any, task: str, pretrained: Any) -> dict[str, Any]:
         raise backbones.WeightsUnavailableError(
             f"{name} has no published weights. Give pretrained a file of them, or False."
         )
-    return {"task": task, "description": description}
+    return descriptions.options_of(description)
 
 
 def fetched(model: str, fallback: str | None) -> dict[str, Tensor] | None:

@@ -15,31 +15,35 @@ from fitvision._estimators import object_blueprints, recipes
 from fitvision._estimators.fit_data import Labelled
 from fitvision._estimators.fitting import Fit
 from fitvision._estimators.object_targets import classes_in, keypoint_count
+from fitvision._estimators.reused_views import ReusedViews
 from fitvision._estimators.training import Training
 from fitvision._utils.messages import warn
+from fitvision._utils.modules import copied
+from fitvision.checkpoint import fuse_model
 from fitvision.datasets import object_augment
 from fitvision.datasets.batches import ShuffledBatches
 from fitvision.datasets.object_augment import PRESETS, ObjectAugmentation
 from fitvision.datasets.pictures import Survey
-from fitvision.engine.batch_norm import QuickStatistics
-from fitvision.engine.callbacks import Callback
-from fitvision.nets import yunet
 from fitvision.nets.object_nets import ObjectNet
 from fitvision.nets.pyramid import Pyramid
-from fitvision.structures import Batch
+from fitvision.nets.stages import parameters_before
+from fitvision.structures import Batch, BatchSource
 
 if TYPE_CHECKING:
     from fitvision._estimators.objects import ObjectEstimator
 
 _USUAL = {**PRESETS["mosaic"], **PRESETS["affine"], **PRESETS["colour"], **PRESETS["flip"]}
 _GENTLE = {"scale": 0.25, "translate": 0.1, "saturation": 0.3, "brightness": 0.2, "flip": 0.5}
+_SMALL_SET = 1000  # pictures; on fewer, a frozen backbone and small batches learn soonest
+_FEW_WEIGHTS = 2e6  # as in YuNet, or in a pyramid and a head; these take a higher rate
+_USES = 3  # epochs for each view, when the backbone is frozen
 _MANY_EPOCHS = 30  # in fewer, mosaics cost more than they bring
 
 
-def _rates(optimizer: str, *, tiny: bool) -> tuple[float, float]:
+def _rates(optimizer: str, *, few_weights: bool) -> tuple[float, float]:
     if optimizer == "sgd":
         return 0.01, 5e-4
-    return 1e-2 if tiny and optimizer != "muon" else 2e-3, 0.0 if optimizer == "adam" else 0.05
+    return 5e-3 if few_weights else 2e-3, 0.0 if optimizer == "adam" else 0.05
 
 
 class ObjectFit(Fit):
@@ -63,7 +67,8 @@ class ObjectFit(Fit):
 
     def _automatic_freeze(self, n_stages: int) -> int:
         on_backbone = isinstance(self.estimator.model_.body, Pyramid)
-        return 2 * n_stages // 5 if on_backbone else 0
+        few = len(self.data.train) < _SMALL_SET
+        return (n_stages if few else 2 * n_stages // 5) if on_backbone else 0
 
     def _recipe(self, given: Labelled) -> recipes.Recipe:
         est, n = self.estimator, len(self.data.train)
@@ -80,13 +85,20 @@ class ObjectFit(Fit):
             strengths = {name: value for name, value in strengths.items() if name not in flips}
             if est.augment != "auto":
                 warn("Keypoints are never flipped without flip_idx, so augment's flips are off.")
-        tiny = est.model_.architecture.name in yunet.NAMES
+        few_weights = sum(p.numel() for p in self._trained()) < _FEW_WEIGHTS
         return recipes.Recipe(
             epochs=epochs,
-            batch_size=int(recipes.given(parameters, "batch_size", 4 if n < 1000 else 16)),
+            batch_size=int(recipes.given(parameters, "batch_size", 4 if n < _SMALL_SET else 16)),
             augment=strengths,
-            **recipes.descent(parameters, "muon", functools.partial(_rates, tiny=tiny)),
+            **recipes.descent(
+                parameters, "muon", functools.partial(_rates, few_weights=few_weights)
+            ),
         )
+
+    def _trained(self) -> set[nn.Parameter]:
+        model, count = self.estimator.model_, self.estimator.freeze_
+        frozen = parameters_before(model, self.stages[count - 1]) if count else ()
+        return set(model.parameters()).difference(frozen)
 
     def _training(self, *, fresh: bool) -> ObjectTraining:
         return ObjectTraining(self, fresh=fresh)
@@ -99,15 +111,35 @@ class ObjectTraining(Training):
     model: ObjectNet
 
     def _prepare(self) -> None:
-        self.task = self.estimator._task()
+        self.task, body = self.estimator._task(), self.model.body
+        self.reuses = isinstance(body, Pyramid) and self.start is body.neck
 
-    def _source(self) -> ShuffledBatches:
+    def _progress(self) -> float:
+        """Give the share of the run that was done when this epoch's batches were first drawn."""
+        run = self.run
+        epoch = run.epoch - (run.epoch % _USES if self.reuses else 0)
+        return max((epoch - run.first_epoch) / run.epochs, run.clock.share_used())
+
+    def _source(self) -> BatchSource:
         est = self.estimator
-        augment = ObjectAugmentation(est.augment_, lambda: self.run.progress, est._mirroring())
-        return ShuffledBatches(self.train_set, est.batch_size_, est.seed_, augment)
+        augment = ObjectAugmentation(est.augment_, self._progress, est._mirroring())
+        source = ShuffledBatches(self.train_set, est.batch_size_, est.seed_, augment)
+        if not self.reuses:
+            return source
+        fused: Any = fuse_model(copied(self.model), self.runtime.arrange(self.fit.example[:1]))
+        self.runtime.place(fused)
+        features = functools.partial(
+            self.runtime.forward, lambda x: fused.body.features(fused.scale(x))
+        )
+        return ReusedViews(source, features, _USES, self.fit.memory_left)
 
     def _losses(self, batch: Batch) -> dict[str, Tensor]:
-        return self.task.losses(self._outputs(batch.inputs), batch)
+        if batch.features is None:
+            return self.task.losses(self._outputs(batch.inputs), batch)
+        body: Any = self.model.body
+        with self.runtime.autocast():
+            outputs = self.model.head(body.neck(batch.features, *batch.inputs.shape[2:]))
+        return self.task.losses(outputs, batch)
 
     def _evaluate(self) -> dict[str, float]:
         assert self.validation_set is not None
@@ -135,6 +167,3 @@ class ObjectTraining(Training):
 
     def _hidden_weights(self) -> list[nn.Parameter]:
         return self.model.hidden_weights()
-
-    def _own_callbacks(self) -> list[Callback]:
-        return [QuickStatistics()]

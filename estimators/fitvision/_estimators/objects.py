@@ -43,7 +43,7 @@ _PARAMETERS = """model : str, path, dict, torch.nn.Module or callable, default="
         weights. Classes of the same name keep what was learnt about them.
     freeze : bool, int or "auto", default="auto"
         ``True`` trains the head alone; a number freezes that many stages, or rows of a YAML.
-        "auto" freezes the first two fifths of a pretrained timm backbone.
+        "auto" freezes a pretrained timm backbone; from 1,000 pictures, only its first two fifths.
     image_size : int, (height, width), "auto" or None, default="auto"
         Each picture is scaled to fit this, rounded up to a multiple of 32, and padded. "auto"
         depends on how small the objects are. ``None`` is the median size of the pictures.

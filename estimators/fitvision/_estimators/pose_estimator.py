@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from fitvision._estimators.object_targets import keypoint_count
 from fitvision._estimators.objects import ObjectEstimator
 from fitvision.datasets.object_table import ObjectTable
 from fitvision.metrics.similarity import keypoint_sigmas
+from fitvision.nets import BuiltIn
 from fitvision.structures import Instances
 from fitvision.tasks.selection import Selection
 
@@ -70,6 +71,12 @@ class PoseEstimator(ObjectEstimator):
         points = np.zeros((1, self.n_keypoints_, 3))
         self.flip_idx_ = Instances(keypoints=points, flip_idx=flips).flip_idx
         self.skeleton_ = next((found.skeleton for found in y if found.skeleton is not None), None)
+
+    def _take_over(self, net: BuiltIn, *rest: Any, **named: Any) -> Self:
+        super()._take_over(net, *rest, **named)
+        self.n_keypoints_ = net.architecture.options["kpt_shape"][0]
+        self.flip_idx_ = self.skeleton_ = None
+        return self
 
     def _encode(self, y: np.ndarray, name: str = "y") -> ObjectTable:
         keypoint_count(y, name, self.n_keypoints_)

@@ -19,13 +19,14 @@ from fitvision._utils.modules import put
 from fitvision.checkpoint import folder, tensors
 from fitvision.datasets.batches import ShuffledBatches
 from fitvision.engine import optimizers
-from fitvision.engine.batch_norm import recompute_statistics
+from fitvision.engine.batch_norm import QuickStatistics, recompute_statistics
 from fitvision.engine.callbacks import Callback, as_callbacks
 from fitvision.engine.loop import Run
 from fitvision.engine.progress import Progress
 from fitvision.engine.runtime import Runtime
 from fitvision.engine.schedules import make_schedule
 from fitvision.engine.weights import Ema, Validation, snapshot, swapped_in
+from fitvision.nets import BuiltIn
 from fitvision.nets.stages import frozen_before, modules_before, parameters_before
 from fitvision.structures import Batch, BatchSource
 
@@ -95,10 +96,6 @@ class Training(ABC):
         """List the weights for Muon, if not the usual ones."""
         return None
 
-    def _own_callbacks(self) -> list[Callback]:
-        """List the task's callbacks, which keep no state."""
-        return []
-
     def _rate_scales(self) -> dict[nn.Parameter, float]:
         """Slow the pretrained layers down, and the more so the earlier they are."""
         if self.fit.kind != "tune" or not self.fit.stages:
@@ -150,6 +147,9 @@ class Training(ABC):
             self.stateful[f"{name} {number}"] = callback
         unit = "images" if est._spec.is_image else "rows"
         shown = [Progress(unit, each_epoch=est.verbose > 1)] if est.verbose else []
+        # The v8 networks and their kin have a BatchNorm after every layer, with a slow momentum.
+        slow = isinstance(self.model, BuiltIn) and "task" in self.model.architecture.options
+        quick = [QuickStatistics()] if slow else []
         named = self.fit.partial or isinstance(est.schedule, str | None)
         est.history_ = list(est.history_)
         run = Run(
@@ -165,7 +165,7 @@ class Training(ABC):
             accumulate=int(est.accumulate),
             frozen=modules_before(self.model, self.start) if self.start else (),
             clock=self.fit.clock,
-            callbacks=[*self._own_callbacks(), *self.stateful.values(), *shown],
+            callbacks=[*quick, *self.stateful.values(), *shown],
             history=est.history_,
         )
         if self.earlier is not None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -73,9 +73,14 @@ class ShuffledBatches:
         return count_batches(len(self.examples), self.batch_size)
 
     def batches(self, epoch: int, start: int) -> Iterator[Batch]:
+        return self.at(epoch, range(start, len(self)))
+
+    def at(self, epoch: int, positions: Sequence[int]) -> Iterator[Batch]:
+        """Yield these of an epoch's batches."""
         order = np.random.default_rng(derive(self.seed, "order", epoch))
-        chunks = split(order.permutation(self.examples.rows), self.batch_size)[start:]
-        for position, batch in enumerate(self.examples.read(chunks, epoch), start):
+        chunks = split(order.permutation(self.examples.rows), self.batch_size)
+        batches = self.examples.read([chunks[position] for position in positions], epoch)
+        for batch, position in zip(batches, positions, strict=True):
             if self.augment is not None:
                 draws = np.random.default_rng(derive(self.seed, "augment", epoch, position))
                 batch = self.augment(batch, draws)

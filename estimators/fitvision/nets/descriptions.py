@@ -198,6 +198,12 @@ def task_of(description: Mapping[str, Any]) -> str:
     return TASK_OF_HEAD[description["head"][-1][2].lower()]
 
 
+def options_of(description: Mapping[str, Any]) -> dict[str, Any]:
+    """Give the options of an architecture that follows the description."""
+    points = {"kpt_shape": description["kpt_shape"]} if "kpt_shape" in description else {}
+    return {"task": task_of(description), "description": description, **points}
+
+
 def multiple_of(description: Mapping[str, Any] | None) -> int:
     """Give what the sides of an input must be divisible by; without a description, 32."""
     return math.lcm(32, *(row.stride for row in (plan(description) if description else ())))

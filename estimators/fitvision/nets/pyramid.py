@@ -82,9 +82,13 @@ class Pyramid(nn.Module):
         channels_last = getattr(self.backbone, "output_fmt", None) == "NHWC"
         return [found.permute(0, 3, 1, 2) if channels_last else found for found in maps]
 
-    def forward(self, x: Tensor) -> list[Tensor]:
+    def features(self, x: Tensor) -> list[Tensor]:
+        """Give the maps that the neck reads."""
         maps = self._maps(x)
-        return self.neck([maps[index] for index in self.chosen], *x.shape[2:])
+        return [maps[index] for index in self.chosen]
+
+    def forward(self, x: Tensor) -> list[Tensor]:
+        return self.neck(self.features(x), *x.shape[2:])
 
     def stage_starts(self, head: nn.Module) -> list[nn.Module]:
         """The stages are the backbone's children that have weights. The neck goes with the head."""

@@ -1,4 +1,4 @@
-"""Reading a file or folder of weights, with the architecture and the classes that it names.
+"""Files and folders of weights, with the architecture and the classes that they name.
 
 That includes the v8 checkpoints that Ultralytics writes, whose pickled modules are read as
 inert data.
@@ -7,7 +7,7 @@ inert data.
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -17,11 +17,14 @@ from torch import Tensor
 from fitvision._utils.messages import first_few
 from fitvision._utils.modules import put
 from fitvision._utils.seeds import generators_restored
-from fitvision.checkpoint import CheckpointError, codec, folder, pickled, rotation
+from fitvision._version import __version__
+from fitvision.checkpoint import CheckpointError, codec, folder, pickled, rotation, tensors
+from fitvision.checkpoint.journal import replace_file
 from fitvision.nets import descriptions
 from fitvision.nets.building import build
 from fitvision.nets.built_in import GRAPH, Architecture
 
+FORMAT = 1  # of the files that `write` makes
 # The names inside each kind of block in those checkpoints, and ours.
 _RENAMES = {
     "C2f": (
@@ -48,6 +51,7 @@ class WeightFile:
     architecture: Architecture | None = None
     classes: list[Any] | None = None
     content: Mapping[str, Any] = field(default_factory=dict)
+    framing: str | None = None  # how its pictures got their size, if not as ours do
 
 
 def read(path: Path) -> WeightFile:
@@ -64,6 +68,8 @@ def read(path: Path) -> WeightFile:
     checkpoint = pickled.read(path)
     weights = pickled.weights_of(checkpoint, path, ("ema", "model", "state_dict"))
     content = checkpoint if isinstance(checkpoint, dict) else {}
+    if "written_by" in content and content.get("format") != FORMAT:
+        raise CheckpointError(f"{path} is from fitvision {content['written_by']}. Upgrade to that.")
     try:
         for module in (content.get("ema"), content.get("model"), checkpoint):
             if isinstance(pickled.attribute(module, "yaml"), dict):
@@ -74,6 +80,25 @@ def read(path: Path) -> WeightFile:
     except (KeyError, TypeError, AttributeError) as error:
         raise CheckpointError(f"{path} has no valid model description ({error!r}).") from None
     return WeightFile(weights, architecture, classes or None, content)
+
+
+def write(
+    path: Path,
+    architecture: Architecture,
+    weights: Mapping[str, Tensor],
+    classes: Sequence[Any],
+    **more: Any,
+) -> None:
+    """Write tensors and plain data, which ``torch.load(weights_only=True)`` opens."""
+    content = {
+        "format": FORMAT,
+        "written_by": __version__,
+        "architecture": architecture.to_dict(),
+        "model": dict(weights),
+        "names": dict(enumerate(classes)),
+        **more,
+    }
+    replace_file(path, lambda file: file.write_bytes(tensors.to_bytes(content, path.name)))
 
 
 def _names(names: Any, count: int) -> list[Any] | None:
@@ -104,9 +129,8 @@ def _converted(
         description = descriptions.checked(given, path)
     except ValueError as error:
         raise CheckpointError(f"{error} Only v8 networks can be loaded.") from None
-    task = descriptions.task_of(description)
-    options = {"task": task, "description": description}
-    options.update({"kpt_shape": description["kpt_shape"]} if task == "pose" else {})
+    options = descriptions.options_of(description)
+    task = options["task"]
     side, channels = _side(module, content, task), given.get("channels", given.get("ch", 3))
     architecture = Architecture(GRAPH, (channels, side, side), description["nc"], options)
     with generators_restored():
@@ -126,7 +150,7 @@ def _converted(
     put(net, renamed)
     classes = _names(pickled.attribute(module, "names"), description["nc"])
     framing = "crop" if task == "classify" else "pad"
-    return WeightFile(net.state_dict(), architecture, classes, {**content, "framing": framing})
+    return WeightFile(net.state_dict(), architecture, classes, content, framing)
 
 
 def _our_name(name: str, rows: list[descriptions.Row]) -> str:

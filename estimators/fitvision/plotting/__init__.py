@@ -1,10 +1,20 @@
 """Pictures of a model and its data, in the manner of scikit-learn's Display classes.
 
-They need matplotlib, which is imported when something is drawn.
+The displays need matplotlib, which is imported when something is drawn.
 """
 
 from fitvision.plotting.activation import ActivationMapDisplay
 from fitvision.plotting.curves import HistoryDisplay
+from fitvision.plotting.drawing import draw_objects
+from fitvision.plotting.objects import ObjectsDisplay, PrecisionRecallDisplay
 from fitvision.plotting.samples import AugmentationDisplay, MistakesDisplay
 
-__all__ = ["ActivationMapDisplay", "AugmentationDisplay", "HistoryDisplay", "MistakesDisplay"]
+__all__ = [
+    "ActivationMapDisplay",
+    "AugmentationDisplay",
+    "HistoryDisplay",
+    "MistakesDisplay",
+    "ObjectsDisplay",
+    "PrecisionRecallDisplay",
+    "draw_objects",
+]

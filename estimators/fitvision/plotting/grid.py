@@ -12,6 +12,7 @@ from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
 from fitvision._estimators.base import Estimator
+from fitvision._estimators.objects import ObjectEstimator
 from fitvision._utils.messages import optional_import
 from fitvision.datasets.loading import conform, in_order
 from fitvision.datasets.samples import Samples
@@ -30,6 +31,8 @@ def image_samples(estimator: Estimator, X: Any, *, classifier: bool = False) -> 
     if hasattr(estimator, "steps"):
         raise TypeError("Pass the pipeline's last step, and X as the earlier steps give it.")
     check_is_fitted(estimator)
+    if isinstance(estimator, ObjectEstimator):
+        raise TypeError(f"This plot is not for a {type(estimator).__name__}. Use ObjectsDisplay.")
     if classifier and not hasattr(estimator, "classes_"):
         raise TypeError(f"This plot is for a Classifier, not a {type(estimator).__name__}.")
     if not estimator._spec.is_image:
@@ -58,6 +61,8 @@ def viewable(batch: Tensor, *, stretch: bool) -> np.ndarray:
 class PictureGrid:
     """Pictures, (N, H, W, 3) in 0…1, each with a title."""
 
+    cell_inches = 2.0
+
     def __init__(self, images: np.ndarray, titles: Sequence[str], n_cols: int = 4) -> None:
         self.images, self.titles, self.n_cols = images, list(titles), n_cols
 
@@ -76,8 +81,11 @@ class PictureGrid:
         n_cols = max(1, min(self.n_cols, len(self.images)))
         n_rows = max(1, math.ceil(len(self.images) / n_cols))
         if ax is None:
-            height = 2 * min(max(self.images.shape[1] / self.images.shape[2], 0.3), 2) + 0.5
-            size = (2.1 * n_cols, height * n_rows)
+            height = (
+                self.cell_inches * min(max(self.images.shape[1] / self.images.shape[2], 0.3), 2)
+                + 0.5
+            )
+            size = ((self.cell_inches + 0.1) * n_cols, height * n_rows)
             self.figure_ = pyplot().figure(figsize=size, layout="constrained")
             cells = self.figure_.add_gridspec(n_rows, n_cols)
         else:

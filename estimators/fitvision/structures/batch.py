@@ -14,13 +14,15 @@ class Batch:
 
     ``inputs`` are (N, C, H, W) or (N, features). ``targets`` are in the task's own encoding.
     ``weights`` are (N,) and average 1 over the training set. After mixup, sample ``i`` is
-    ``mix[i]`` of itself and the rest of sample ``i - 1``.
+    ``mix[i]`` of itself and the rest of sample ``i - 1``. With ``features``, a frozen backbone's
+    maps of the pictures, the inputs hold only their shape.
     """
 
     inputs: Tensor
     targets: Any
     weights: Tensor | None = None
     mix: Tensor | None = None
+    features: list[Tensor] | None = None
 
     def __len__(self) -> int:
         return len(self.inputs)

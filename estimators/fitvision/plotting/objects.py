@@ -1,0 +1,164 @@
+"""Predicted objects beside the truth, and their precision against recall."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, Self
+
+import numpy as np
+
+from fitvision.datasets.samples import listed
+from fitvision.metrics.coco import RECALLS, THRESHOLDS, Evaluation, evaluated
+from fitvision.plotting.drawing import draw_objects
+from fitvision.plotting.grid import PictureGrid, pyplot
+
+_SIDE, _MOST_NAMED = 480, 12
+
+
+def _spaced(n: int, wanted: int) -> list[int]:
+    return np.unique(np.linspace(0, n - 1, min(wanted, n)).astype(int)).tolist()
+
+
+def _rows(values: Any, rows: list[int]) -> list[Any]:
+    by_position = getattr(values, "iloc", values)
+    return [by_position[row] for row in rows]
+
+
+class ObjectsDisplay(PictureGrid):
+    """Pictures with their objects drawn: the truth, the prediction, or both side by side.
+
+    Attributes
+    ----------
+    indices_ : list of int
+        The rows of X that are shown, evenly spaced.
+    figure_, axes_ : matplotlib Figure, and a 2-D array of Axes
+        What was drawn.
+
+    Examples
+    --------
+    >>> from fitvision.datasets import make_shapes
+    >>> from fitvision.plotting import ObjectsDisplay
+    >>> X, y = make_shapes(6, random_state=0)
+    >>> ObjectsDisplay.from_predictions(X, y, y, n_images=3).axes_.shape
+    (3, 2)
+    """
+
+    indices_: list[int]
+    cell_inches = 4.0
+
+    @classmethod
+    def from_estimator(
+        cls, estimator: Any, X: Any, y: Any = None, *, n_images: int = 4, ax: Any = None
+    ) -> Self:
+        """Draw a fitted estimator's predictions for ``n_images`` of X, beside ``y`` if given."""
+        X = listed(X)
+        rows = _spaced(len(X), n_images)
+        predicted = dict(zip(rows, estimator.predict(_rows(X, rows)), strict=True))
+        return cls._drawn(X, {"truth": y, "prediction": predicted}, rows, ax)
+
+    @classmethod
+    def from_predictions(
+        cls, X: Any, y_true: Any = None, y_pred: Any = None, *, n_images: int = 4, ax: Any = None
+    ) -> Self:
+        """Draw the objects of ``n_images`` of X, from either sequence or from both."""
+        X = listed(X)
+        return cls._drawn(X, {"truth": y_true, "prediction": y_pred}, _spaced(len(X), n_images), ax)
+
+    @classmethod
+    def _drawn(cls, X: Any, columns: Mapping[str, Any], rows: list[int], ax: Any) -> Self:
+        given = {name: _rows(y, rows) for name, y in columns.items() if y is not None}
+        if not (given and rows):
+            raise ValueError("There is nothing to draw. Give pictures, and y_true or y_pred.")
+        drawn = [
+            np.asarray(draw_objects(picture, y[index], side=_SIDE)) / 255
+            for index, picture in enumerate(_rows(X, rows))
+            for y in given.values()
+        ]
+        images = np.ones((len(drawn), *np.max([pixels.shape for pixels in drawn], 0)))
+        for image, pixels in zip(images, drawn, strict=True):
+            image[: pixels.shape[0], : pixels.shape[1]] = pixels
+        display = cls(images, [f"sample {row}: {name}" for row in rows for name in given], 2)
+        display.indices_ = rows
+        return display.plot(ax)
+
+
+class PrecisionRecallDisplay:
+    """Each class's precision against its recall, as COCO's AP averages it.
+
+    Parameters
+    ----------
+    precision : dict
+        For each label, the precision at the 101 recalls from 0 to 1.
+    iou : float
+        The agreement from which a prediction counts as right.
+
+    Attributes
+    ----------
+    figure_, ax_ : matplotlib Figure and Axes
+        What was drawn.
+
+    Examples
+    --------
+    >>> from fitvision.plotting import PrecisionRecallDisplay
+    >>> truth = [{"boxes": [[0, 0, 10, 10]], "labels": ["cat"]}]
+    >>> found = [{"boxes": [[0, 0, 10, 8]], "labels": ["cat"], "scores": [0.9]}]
+    >>> PrecisionRecallDisplay.from_predictions(truth, found).ax_.lines[0].get_label()
+    'cat (AP 1.00)'
+    """
+
+    def __init__(self, precision: Mapping[Any, np.ndarray], iou: float) -> None:
+        self.precision, self.iou = precision, iou
+
+    @classmethod
+    def from_estimator(
+        cls,
+        estimator: Any,
+        X: Any,
+        y: Any,
+        *,
+        kind: str | None = None,
+        iou: float = 0.5,
+        ax: Any = None,
+    ) -> Self:
+        """Draw a fitted estimator's curves. ``kind`` is as in its ``evaluate``."""
+        return cls._of(estimator._evaluated(X, y, kind), iou).plot(ax)
+
+    @classmethod
+    def from_predictions(
+        cls,
+        y_true: Any,
+        y_pred: Any,
+        *,
+        kind: str = "boxes",
+        sigmas: Any = None,
+        iou: float = 0.5,
+        ax: Any = None,
+    ) -> Self:
+        """Draw the curves of predictions, given as to ``metrics.evaluate_objects``."""
+        return cls._of(evaluated(y_true, y_pred, kind, sigmas), iou).plot(ax)
+
+    @classmethod
+    def _of(cls, evaluation: Evaluation, iou: float) -> Self:
+        if not (chosen := np.isclose(THRESHOLDS, iou)).any():
+            raise ValueError(f"iou must be one of 0.5, 0.55, … 0.95. Got {iou!r}.")
+        curves = evaluation.curves().items()
+        return cls({label: curve[0, chosen.argmax()] for label, (curve, _) in curves}, iou)
+
+    def plot(self, ax: Any = None) -> Self:
+        """Draw the curves and their mean, in ``ax`` or a new figure."""
+        self.ax_ = pyplot().subplots(layout="constrained")[1] if ax is None else ax
+        self.figure_, named = self.ax_.figure, len(self.precision) <= _MOST_NAMED
+        lines: list[Any] = []
+        for label, curve in self.precision.items():
+            style = {} if named else {"color": "0.8"}
+            line = self.ax_.plot(RECALLS, curve, label=f"{label} (AP {curve.mean():.2f})", **style)
+            lines += line if named else []
+        if len(self.precision) > 1:
+            mean = np.mean(list(self.precision.values()), 0)
+            lines += self.ax_.plot(RECALLS, mean, "k", lw=3, label=f"mean (AP {mean.mean():.2f})")
+        self.ax_.set(xlabel="recall", ylabel="precision", xlim=(0, 1), ylim=(0, 1.02))
+        self.ax_.set_title(f"At an overlap of {self.iou:g}")
+        legend = self.ax_.legend(lines, [line.get_label() for line in lines], fontsize=8)
+        for text in legend.get_texts():
+            text.set(parse_math=False, usetex=False)
+        return self

@@ -1,0 +1,123 @@
+"""The arguments that ``YOLO`` takes: their defaults, and checking them."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Collection, Mapping
+from numbers import Real
+from typing import Any
+
+from fitvision._utils.messages import unknown
+
+AUGMENTATION = {
+    **{"hsv_h": 0.015, "hsv_s": 0.7, "hsv_v": 0.4, "fliplr": 0.5, "flipud": 0.0, "erasing": 0.4},
+    **{"scale": 0.5, "translate": 0.1, "degrees": 0.0, "shear": 0.0, "mosaic": 1.0},
+}
+GAINS = {"box": 7.5, "cls": 0.5, "dfl": 1.5, "pose": 12.0, "kobj": 1.0}
+DEFAULTS: dict[str, Any] = {
+    **{"data": None, "epochs": 100, "time": None, "imgsz": 640, "batch": 16, "nbs": 64},
+    **{"device": None, "workers": 8, "amp": True, "cache": False, "seed": 0, "verbose": True},
+    **{"optimizer": "auto", "lr0": 0.01, "lrf": 0.01, "momentum": 0.937, "weight_decay": 0.0005},
+    **{"warmup_epochs": 3.0, "cos_lr": False, "patience": 100, "freeze": None, "pretrained": True},
+    **{"project": None, "name": None, "exist_ok": False, "resume": False, "plots": True},
+    **{"val": True, "split": "val", "conf": None, "iou": 0.7, "max_det": 300, "save": True},
+    **{"format": "onnx", "close_mosaic": 10, **AUGMENTATION, **GAINS},
+}
+# What a saved args.yaml records about its own run, and a new run sets itself.
+RECORDS = ("task", "mode", "model", "save_dir", "cfg")
+_TEXT = ("data", "project", "name", "split", "format", "optimizer")
+_LEAST = {"epochs": 1, "nbs": 1, "max_det": 1}
+_SHARES = (
+    *("hsv_h", "hsv_s", "hsv_v", "fliplr", "flipud", "erasing", "translate", "mosaic"),
+    *("lrf", "momentum", "iou", "conf"),
+)
+
+_OFF = (
+    "single_cls rect profile compile save_json save_hybrid half dnn stream_buffer visualize "
+    "augment agnostic_nms retina_masks show save_frames save_txt save_conf save_crop keras "
+    "optimize int8 dynamic image_weights v5loader hide_labels hide_conf multi_scale dropout "
+    "perspective bgr mixup cutmix copy_paste label_smoothing fl_gamma cls_pw"
+)
+_UNSET = "source classes embed line_width opset channels_last quantize distill_model end2end"
+# The other keys that Ultralytics knows, each with the defaults that its releases have had.
+_FIXED: dict[str, tuple[Any, ...]] = {
+    **dict.fromkeys(_OFF.split(), (False,)),
+    **dict.fromkeys(_UNSET.split(), (None,)),
+    **dict.fromkeys(("deterministic", "overlap_mask", "cls_remap", "boxes"), (True,)),
+    **dict.fromkeys(("show_labels", "show_conf", "show_boxes"), (True,)),
+    **dict.fromkeys(
+        ("fraction", "crop_fraction", "vid_stride", "rle", "angle", "dlog", "dlam"), (1,)
+    ),
+    **{
+        "save_period": (-1,),
+        "mask_ratio": (4,),
+        "line_thickness": (3,),
+        "dis": (6,),
+        "dgrad": (0.5,),
+    },
+    **{"warmup_momentum": (0.8,), "warmup_bias_lr": (0.1, 0.0), "nms": (None, False)},
+    **{"simplify": (True, False), "workspace": (None, 4), "copy_paste_mode": ("flip",)},
+    **{"auto_augment": ("randaugment", None), "tracker": ("botsort.yaml", "tracktrack.yaml")},
+}
+
+
+def _typed(value: Any) -> Any:
+    """Read a YAML scalar's text, or a command line's, as the value that it spells."""
+    if isinstance(value, list | tuple | range):
+        return [_typed(item) for item in value]
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if not isinstance(value, str):
+        return value.item() if hasattr(value, "item") else value
+    words = {"true": True, "false": False, "none": None, "": None}
+    for convert in (lambda text: words[text.strip().lower()], int, float):
+        try:
+            return convert(value)
+        except (KeyError, ValueError):
+            continue
+    return value
+
+
+def _checked(name: str, given: Any) -> Any:
+    value, default = _typed(given), DEFAULTS[name]
+    if name in _TEXT:
+        return default if value is None else str(given)
+    if name in ("device", "cache", "pretrained", "resume", "freeze", "imgsz", "batch"):
+        return value if isinstance(value, list | str | Real | None) else str(value)
+    if value is None and (default is None or name == "patience"):
+        return None
+    if isinstance(default, bool):
+        if value not in (True, False):
+            raise ValueError(f"{name} must be True or False. Got {given!r}.")
+        return bool(value)
+    least, most = _LEAST.get(name, 0), 1 if name in _SHARES else math.inf
+    whole = isinstance(default, int)
+    valid = isinstance(value, int | float) and least <= value <= most and math.isfinite(value)
+    if not valid or isinstance(value, bool) or (whole and value != int(value)):
+        kind = (
+            f"{'an integer' if whole else 'a number'} from {least}{' to 1' if most == 1 else ' up'}"
+        )
+        raise ValueError(f"{name} must be {kind}. Got {given!r}.")
+    return int(value) if whole else float(value)
+
+
+def resolve(given: Mapping[str, Any], used: Collection[str], method: str) -> dict[str, Any]:
+    """Give the ``used`` arguments, with defaults. Any other is refused unless at its default."""
+    values = {name: DEFAULTS[name] for name in used}
+    for name, value in given.items():
+        if name in used:
+            values[name] = _checked(name, value)
+        elif name in DEFAULTS or name in _FIXED:
+            usual = _FIXED.get(name) or (DEFAULTS[name], *["torchscript"] * (name == "format"))
+            if _typed(value) not in usual:
+                raise ValueError(
+                    f"{method} does not support {name}={value!r}. Leave {name} out, or at its "
+                    f"default of {usual[0]!r}."
+                )
+        elif name not in RECORDS:
+            raise TypeError(f"{method}: {unknown('argument', name, [*DEFAULTS, *_FIXED])}")
+    return values
+
+
+TRAINING = [name for name in DEFAULTS if name not in ("split", "conf", "save", "format")]

@@ -1,0 +1,54 @@
+"""Finding the pictures that ``data`` and ``source`` name."""
+
+from __future__ import annotations
+
+import glob
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fitvision.datasets import load_image_folder, load_yolo
+from fitvision.datasets.decoding import SUFFIXES, is_path
+from fitvision.datasets.folders import files_under
+from fitvision.datasets.yolo import Description
+
+
+def labelled(data: str, split: str, task: str) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Give a split's X and y, and the set's classes in its own order."""
+    path = Path(data).expanduser()
+    if not path.exists():
+        raise FileNotFoundError(f"data={data!r} does not exist. Data sets are never downloaded.")
+    if task != "classify":
+        described = Description.read(path / "data.yaml" if path.is_dir() else path)
+        return *load_yolo(path, split), np.array(list(dict.fromkeys(described.names.tolist())))
+    names = ("val", "valid", "validation", "test") if split == "val" else (split,)
+    folder = next((path / name for name in names if (path / name).is_dir()), None)
+    if folder is None:
+        raise FileNotFoundError(
+            f"{path} has no folder {split}. A classifier's data is a folder of "
+            "<split>/<class>/<picture>."
+        )
+    X, y = load_image_folder(folder)
+    return X, y, np.unique(y)
+
+
+def pictures(source: Any) -> list[Any]:
+    """List the pictures in a file, a folder, a glob, an array or a sequence of those."""
+    if isinstance(source, list | tuple) or getattr(source, "ndim", None) in (1, 4):
+        return [picture for item in source for picture in pictures(item)]
+    if not is_path(source):
+        return [source]
+    path = Path(source).expanduser()
+    if path.is_file():
+        return [os.fspath(path)]
+    found = (
+        files_under(path, set()) if path.is_dir() else sorted(glob.glob(str(path), recursive=True))
+    )
+    if files := [os.fspath(file) for file in found if str(file).lower().endswith(SUFFIXES)]:
+        return files
+    raise FileNotFoundError(
+        f"source={os.fspath(source)!r} names no picture. Give a file, a folder, a glob or an "
+        "array; videos, cameras and addresses are not read."
+    )

@@ -1,0 +1,149 @@
+"""From ``YOLO``'s arguments to an estimator's parameters."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from fitvision._utils.messages import unknown
+from fitvision.engine.optimizers import OPTIMIZERS
+from fitvision.yolo.arguments import AUGMENTATION, DEFAULTS, GAINS
+
+_STRENGTHS = {
+    **{"hsv_h": "hue", "hsv_s": "saturation", "hsv_v": "brightness"},
+    **{"fliplr": "flip", "flipud": "flip_vertical"},
+    **{name: name for name in ("scale", "translate", "degrees", "shear", "mosaic")},
+}
+# A classifier's augmentations have fixed strengths, so these arguments only switch them.
+_SWITCHES = {
+    "crop": ["scale"],
+    "flip": ["fliplr"],
+    "colour": ["hsv_s", "hsv_v"],
+    "erase": ["erasing"],
+}
+_SHORT_RUN = 10_000  # steps; "auto" is AdamW up to here, and SGD beyond
+_ENDLESS = 1_000_000  # epochs, of a run that its time ends
+_CLIP = 10.0
+
+
+def device(value: Any) -> str:
+    """Spell a device as torch does."""
+    value = value[0] if isinstance(value, list) and len(value) == 1 else value
+    if isinstance(value, list) or "," in str(value):
+        raise ValueError(f"device={value!r} names several devices. Give one.")
+    return "auto" if value is None else f"cuda:{value}" if isinstance(value, int) else str(value)
+
+
+def batch_size(value: Any) -> int | str:
+    """Take -1, or a share of the GPU's memory, for "auto"."""
+    if isinstance(value, int | float) and (value == -1 or 0 < value < 1):
+        return "auto"
+    if not isinstance(value, int | float) or value < 1 or value % 1:
+        raise ValueError(f"batch must be a positive integer, or -1. Got {value!r}.")
+    return int(value)
+
+
+def image_size(value: Any, multiple: int) -> tuple[int, int]:
+    """Give (height, width), rounded up to what the network takes."""
+    sides = value if isinstance(value, list) else [value]
+    if len(sides) not in (1, 2) or not all(isinstance(s, int) and s > 0 for s in sides):
+        raise ValueError(f"imgsz must be a positive integer, or [height, width]. Got {value!r}.")
+    height, width = (multiple * math.ceil(side / multiple) for side in (sides[0], sides[-1]))
+    return height, width
+
+
+def _freeze(value: Any) -> int:
+    if isinstance(value, list) and sorted(value) != list(range(len(value))):
+        raise ValueError(f"freeze={value!r} is not supported: only the first rows can be frozen.")
+    return len(value) if isinstance(value, list) else int(value or 0)
+
+
+def _memory(cache: Any) -> dict[str, float]:
+    if cache in (False, None):
+        return {}  # the estimators still keep a set of up to 2 GiB in memory
+    if cache == "disk":
+        return {"memory_limit": 0}
+    if cache not in (True, "ram"):
+        raise ValueError(unknown("cache", cache, ("ram", "disk", "True", "False")))
+    if not hasattr(os, "sysconf"):
+        return {}
+    return {"memory_limit": os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") / 2**21}
+
+
+def _refuse_unused(args: Mapping[str, Any], names: list[str], task: str) -> None:
+    for name in names:
+        if args[name] not in (DEFAULTS[name], *[0] * (name not in GAINS)):
+            raise ValueError(
+                f"A {task} model does not support {name}={args[name]!r}. Leave {name} at its "
+                f"default of {DEFAULTS[name]!r}{'' if name in GAINS else ', or at 0'}."
+            )
+
+
+def _of_task(args: Mapping[str, Any], task: str) -> dict[str, Any]:
+    if task == "classify":
+        _refuse_unused(args, [*AUGMENTATION, *GAINS, "close_mosaic", "iou", "max_det"], task)
+        return {"augment": [k for k, names in _SWITCHES.items() if any(args[n] for n in names)]}
+    _refuse_unused(args, ["erasing", *(() if task == "pose" else ("pose", "kobj"))], task)
+    gains = {name: args[name] for name in ("box", "cls", "dfl")}
+    points = {"keypoint": args["pose"], "distance": args["pose"] / 2, "visibility": args["kobj"]}
+    strengths = {ours: args[theirs] for theirs, ours in _STRENGTHS.items()}
+    return {
+        "augment": {**strengths, "close_mosaic": min(args["close_mosaic"] / args["epochs"], 1)},
+        "loss_gains": gains | {"segment": {"mask": args["box"]}, "pose": points}.get(task, {}),
+        "iou": args["iou"],
+        "max_detections": args["max_det"],
+    }
+
+
+def _descent(args: Mapping[str, Any], task: str, n: int, n_classes: int) -> dict[str, Any]:
+    batch = batch_size(args["batch"])
+    batch = DEFAULTS["batch"] if isinstance(batch, str) else batch
+    accumulate = max(round(args["nbs"] / batch), 1)
+    name, lr, momentum = args["optimizer"].lower(), args["lr0"], args["momentum"]
+    if name == "auto":
+        steps = math.ceil(n / max(batch, args["nbs"])) * args["epochs"]
+        name = "adamw" if steps <= _SHORT_RUN else "sgd"
+        if name == "adamw":  # a value that the user changed is kept
+            lr = 0.01 / (4 + n_classes) if lr == DEFAULTS["lr0"] else lr
+            momentum = 0.9 if momentum == DEFAULTS["momentum"] else momentum
+    elif name not in OPTIMIZERS:
+        raise ValueError(unknown("optimizer", args["optimizer"], ("auto", *OPTIMIZERS)))
+    decay = args["weight_decay"] * batch * accumulate / args["nbs"]
+    # These arguments are meant for a loss that is summed over a step, and ours is a mean.
+    summed = accumulate * (1 if task == "classify" else batch)
+    return {
+        "batch_size": batch,
+        "accumulate": accumulate,
+        "optimizer": {"name": name, "momentum": momentum},
+        "lr": lr * summed if name == "sgd" else lr,
+        "weight_decay": decay / summed if name in ("sgd", "adam") else decay,
+        "grad_clip": _CLIP / summed,
+        "schedule": {
+            "name": "cosine" if args["cos_lr"] else "linear",
+            "warm_up": min(args["warmup_epochs"] / args["epochs"], 0.5),
+            "final": args["lrf"],
+        },
+    }
+
+
+def parameters(args: Mapping[str, Any], task: str, n: int, n_classes: int) -> dict[str, Any]:
+    """Give the parameters for training on ``n`` pictures."""
+    return {
+        "epochs": _ENDLESS if args["time"] else args["epochs"],
+        "max_time": 3600 * args["time"] if args["time"] else None,
+        "image_size": image_size(args["imgsz"], 1),
+        "freeze": _freeze(args["freeze"]),
+        "device": device(args["device"]),
+        "precision": "auto" if args["amp"] else "float32",
+        "workers": "auto" if args["workers"] == DEFAULTS["workers"] else args["workers"],
+        "early_stopping": args["val"],
+        "patience": args["patience"] or _ENDLESS,
+        "ema": True,
+        "random_state": args["seed"],
+        "verbose": 2 * args["verbose"],
+        **_memory(args["cache"]),
+        **_descent(args, task, n, n_classes),
+        **_of_task(args, task),
+    }
