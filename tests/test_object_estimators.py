@@ -198,7 +198,8 @@ BOX = {"boxes": [[4, 4, 30, 30]], "labels": ["a"]}
 @pytest.mark.parametrize(
     ("y", "message"),
     [
-        ([{"boxes": [[0.1, 0.2, 0.5, 0.9]]}, {}], "look normalised"),
+        ([{"boxes": [[0.1, 0.2, 0.5, 1.0001]]}, {}], "look normalised"),
+        ([{"keypoints": [[[0.2, 0.3], [0.9, 1]]]}, {}], "look normalised"),
         ([BOX, {"boxes": [[30, 30, 10, 10]]}], r"Sample 1 of y: .* \(x, y, width, height\)"),
         ([BOX], "X has 2 and y has 1"),
         ([{}, {}], "None of the 2 training pictures has an object"),
@@ -302,3 +303,25 @@ def test_the_saved_fixtures_still_predict_the_same(name):
 
 def test_a_classifier_trains_on_a_description(images):
     assert quick(tiny_description("Classify"), epochs=5).fit(*images).score(*images) > 0.9
+
+
+def test_a_dataset_that_moves_its_objects_at_random_is_refused():
+    class Flipping(torch.utils.data.Dataset):
+        targets = [{"boxes": torch.tensor([[4.0, 4, 30, 30]])}] * 4
+
+        def __len__(self):
+            return 4
+
+        def __getitem__(self, index):
+            boxes = self.targets[index]["boxes"] + 30 * (torch.rand(()) < 0.5)
+            return X[index], {"boxes": boxes}
+
+    with pytest.raises(ValueError, match="elsewhere each time it is read"):
+        finder().fit(Flipping())
+
+
+def test_validation_needs_objects_and_a_split_gets_some():
+    with pytest.raises(ValueError, match="validation pictures have no object"):
+        finder().fit(X, Y, X_val=X[:2], y_val=[{}, {}])
+    fitted = finder(epochs=1, validation_fraction=0.5).fit(X, [*Y[:3], *[{}] * 5])
+    assert fitted.best_score_ >= 0

@@ -272,3 +272,40 @@ def test_a_class_is_spelt_one_way_in_every_format(tmp_path):
         load_yolo(yolo_set(tmp_path, "0 .5 .5 .1 .1", 'train: images\nnames: [" cafe\\u0301"]'))
     )
     assert [y[0].labels[0] for _, y in sets] == ["café"] * 3
+
+
+def test_fields_are_found_by_name_and_one_polygon_needs_no_list():
+    corners = [[2, 1], [6, 1], [6, 4], [2, 4]]
+    found = Instances(
+        masks=[corners, np.array(corners), np.ravel(corners).tolist()], image_size=(5, 8)
+    )
+    assert found.masks.sum((1, 2)).tolist() == [12] * 3
+    assert "masks" in found and "boxes" in found and "keypoints" not in found
+
+
+def test_yolo_keypoints_are_checked_and_keep_their_skeleton(tmp_path):
+    Image.new("RGB", (100, 50)).save(tmp_path / "a.png")
+    level = Instances(keypoints=[[[20, 10, 2], [60, 10, 1]]], skeleton=[[0, 1]])
+    data = write_yolo([tmp_path / "a.png"], [level], tmp_path / "set")
+    (found,) = load_yolo(data)[1]
+    assert found.skeleton.tolist() == [[0, 1]]
+    np.testing.assert_allclose(found.keypoints, level.keypoints)
+    labels = tmp_path / "set" / "labels" / "train" / "a.txt"
+    labels.write_text("0 .5 .5 .4 .4 1.07 .5 2 9 9 0")
+    with pytest.warns(UserWarning, match="Keypoints clipped.*a.txt, line 1"):
+        assert load_yolo(data)[1][0].keypoints[0, 0].tolist() == [100, 25, 2]
+    labels.write_text("0 .5 .5 .4 .4 30 30 2 0 0 0")
+    with pytest.raises(ValueError, match="line 1: the coordinates look like pixels"):
+        load_yolo(data)
+
+
+def test_predictions_are_written_as_labels(tmp_path):
+    Image.new("RGB", (8, 5)).save(picture := tmp_path / "a.png")
+    posed = Instances([[1, 1, 5, 4]], keypoints=[[[2, 2, 0.9], [3, 3, 0.1]]], scores=[0.8])
+    write_coco([picture], [posed], tmp_path / "a.json")
+    assert load_coco(tmp_path / "a.json")[1][0].keypoints[0, :, 2].tolist() == [2, 0]
+    assert posed.keypoints[0, :, 2].tolist() == [0.9, 0.1]
+    masked = Instances([[1, 1, 5, 4]] * 2, masks=np.arange(2)[:, None, None] * np.ones((5, 8)))
+    with pytest.warns(UserWarning, match="no empty masks, so 1 were left out"):
+        data = write_yolo([picture], [masked], tmp_path / "set")
+    assert load_yolo(data)[1][0].masks.sum((1, 2)).tolist() == [40]

@@ -10,6 +10,7 @@ from torch.utils.data import DataLoader
 
 from fitvision import Detector, Instances, PoseEstimator, pose
 from fitvision.datasets import make_shapes
+from fitvision.metrics import evaluate_objects
 from helpers import finder, same_weights, seeded
 
 X, Y = make_shapes(4, random_state=0)
@@ -99,10 +100,13 @@ def test_evaluation_changes_nothing_and_an_empty_loader_is_an_error():
 def test_the_criterion_takes_empty_batches_and_landmarks_and_names_a_wrong_count():
     empty = {**parts(), "data_loader": [collate([(X[0], {})])]}
     assert 0 < pose.evaluate_pose_loss(**empty).loss < np.inf
-    stats = pose.evaluate_pose_loss(**parts(pose.YuNet("s", 3, 3, landmarks=True)))
+    light = parts(pose.YuNet("s", 3, 3, landmarks=True))
+    stats = pose.evaluate_pose_loss(**{**light, "criterion": pose.YuNetCriterion(landmarks=True)})
     assert stats.loss_kpt > 0 == stats.loss_kpt_vis
     with pytest.raises(ValueError, match="Sample 0 has keypoints of shape"):
-        pose.evaluate_pose_loss(**parts(pose.YuNet("s", 3, 4)))
+        pose.evaluate_pose_loss(**parts(pose.YuNet("s", 3, 2)))
+    with pytest.raises(ValueError, match="the model has the classes 0 to 0"):
+        pose.evaluate_pose_loss(**parts(pose.YuNet("s", 1, 3)))
 
 
 def test_collation_pads_scales_and_gives_bgr():
@@ -122,6 +126,14 @@ def test_boxes_come_from_the_points_even_of_a_line_or_a_single_one():
     y = [{"keypoints": [[[10, 20, 2], [40, 20, 1]], [[50, 50, 2], [0, 0, 0]]]}] * 4
     fitted = finder(PoseEstimator, epochs=1).fit(X, y)
     assert fitted.history_[0]["keypoint_loss"] > 0 and fitted.n_keypoints_ == 2
+    table = fitted._encode(
+        fitted._targets(
+            [y[0], {**y[0], "boxes": [[10, 20, 40, 21]] * 2}], X[:2].transpose(0, 3, 1, 2), "Xy"
+        )
+    )
+    assert table.objects.boxes[[0, 2]].tolist() == [[7, 13.25, 43, 26.75], [10, 20, 40, 21]]
+    near = {"keypoints": np.add(y[0]["keypoints"], [0.05, 0, 0]), "scores": [1, 1]}
+    assert evaluate_objects(y[:1], [near], "keypoints")["AP"] == pytest.approx(1)
 
 
 def test_a_wrong_number_of_keypoints_names_the_sample():

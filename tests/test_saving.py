@@ -3,6 +3,7 @@ import errno
 import itertools
 import json
 import os
+import pickle
 import random
 import shutil
 import signal
@@ -265,3 +266,16 @@ def test_format_1_still_opens_and_resumes(tmp_path):
     found = interrupted.set_params(callbacks=[epochs.append]).fit(X, y).predict_proba(X)
     assert (len(epochs), interrupted.n_iter_) == (2, 3)
     np.testing.assert_allclose(found, expected["resumed"], atol=1e-3)
+
+
+def test_a_pickled_architecture_without_options_still_saves(images, tmp_path):
+    clf = quick(epochs=1).fit(*images)
+    del vars(clf.model_.architecture)["options"]
+    pickle.loads(pickle.dumps(clf)).save(tmp_path)
+    assert same_weights(load(tmp_path), clf)
+
+
+def test_a_users_checkpoint_may_have_keys_like_ours(images, tmp_path):
+    content = {"architecture": "mine", "written_by": "me", "format": 7}
+    torch.save({**content, "state_dict": small_cnn().state_dict()}, tmp_path / "own.pt")
+    assert quick(small_cnn, pretrained=tmp_path / "own.pt", epochs=1).fit(*images).pretrained_

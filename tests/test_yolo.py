@@ -141,7 +141,14 @@ def test_arguments_are_accepted_at_their_defaults_and_else_refused_by_name():
     yolo, data = new(), data_for("detect")
     saved = {"task": "segment", "mode": "val", "rect": "false", "mixup": "0.0", "workspace": None}
     assert arguments.resolve(saved, arguments.TRAINING, "train")["epochs"] == 100
-    for name, value in {"rect": True, "mixup": 0.2, "pose": 3, "freeze": [2], "epochs": 0}.items():
+    for name, value in {
+        "model": "b.pt",
+        "rect": True,
+        "mixup": 0.2,
+        "pose": 3,
+        "freeze": [2],
+        "epochs": 0,
+    }.items():
         with pytest.raises(ValueError, match=name):
             yolo.train(data=data, **{name: value})
     with pytest.raises(TypeError, match="Did you mean 'epochs'"):
@@ -247,3 +254,42 @@ def test_the_saved_fixture_still_loads():
     with torch.no_grad():
         total = float(yolo(torch.ones(1, 3, 32, 32)).sum())
     assert total == pytest.approx(float((folder / "last.txt").read_text()), rel=1e-4)
+
+
+def test_a_failed_set_up_leaves_no_run_and_harms_none():
+    data = data_for("detect")
+    trainer = new().train(data=data, **QUICK)
+    before = {p: p.read_bytes() for p in Path("runs").rglob("*") if p.is_file()}
+    for exist_ok in (True, False):
+        with pytest.raises(ValueError, match="freeze=30"):
+            new().train(data=data, **QUICK, freeze=30, exist_ok=exist_ok)
+    assert {p: p.read_bytes() for p in Path("runs").rglob("*") if p.is_file()} == before
+    assert os.listdir("runs/detect") == ["train"] and trainer.model.is_file()
+
+
+def test_resume_looks_in_the_project_and_another_programs_run_is_left_alone():
+    Path("mine/exp").mkdir(parents=True)
+    Path("mine/exp/args.yaml").write_text("epochs: 3")
+    settings = {"data": data_for("detect"), "project": "mine", "name": "exp", "exist_ok": True}
+    trainer = new().train(**settings, **QUICK)
+    assert os.listdir("mine/exp") == ["args.yaml"]
+    with pytest.warns(UserWarning, match="exp2 has finished"):
+        assert same_weights(new().train(**settings, **QUICK, resume=True), trainer)
+
+
+def test_a_classifier_keeps_its_head_and_trains_at_one_rate():
+    data, yolo = data_for("classify"), new("classify")
+    head = yolo.train(data=data, **QUICK).model_.head[1].weight
+    trainer = yolo.train(data=data, **QUICK, lr0=1e-9)
+    torch.testing.assert_close(trainer.model_.head[1].weight, head)
+    assert {group["initial_lr"] for group in trainer._optimizer_state["param_groups"]} == {1e-9}
+
+
+def test_weights_of_another_network_replace_or_transfer_but_never_silently(monkeypatch):
+    source = new().model
+    foreign_checkpoint("a.pt", source, tiny_description(), monkeypatch)
+    with pytest.warns(UserWarning, match="another network"):
+        new("segment").load("a.pt")
+    trainer = new("segment").train(data=data_for("segment"), **QUICK, pretrained="a.pt", lr0=1e-9)
+    first = (net.body.layers[0].conv.weight for net in (trainer.model_, source))
+    torch.testing.assert_close(*first)

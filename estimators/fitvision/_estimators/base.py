@@ -91,7 +91,7 @@ class Estimator(BaseEstimator):
 
     def _adopt(self, spec: InputSpec, seen: Survey) -> None:
         self._details["grey"] = seen.shape[0] == 1  # even if the network takes it as RGB
-        self._details["input"] = dict(vars(spec))
+        self._details["input"] = spec.to_dict()
         self.input_shape_ = spec.shape
         self.image_size_ = spec.size if spec.is_image else None
 

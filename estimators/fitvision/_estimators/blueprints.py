@@ -43,6 +43,17 @@ class Blueprint:
     fell_back: bool = False  # to training from scratch, when weights could not be fetched
     options: dict[str, Any] = field(default_factory=dict)  # of the architecture
     framing: dict[str, Any] = field(default_factory=dict)  # fields of the input's spec
+    known: list[Any] = field(default_factory=list)  # the classes of whole weights, in their order
+
+    @torch.no_grad()
+    def keep_known(self, net: nn.Module, names: list[str], classes: list[Any]) -> None:
+        """In these tensors, which have a row for each class, give known classes their own."""
+        assert self.weights is not None
+        numbers, own = {str(k): number for number, k in enumerate(self.known)}, net.state_dict()
+        rows = [row for row, label in enumerate(classes) if str(label) in numbers]
+        theirs = [numbers[str(classes[row])] for row in rows]
+        for name in names if rows else ():
+            own[name][rows] = self.weights[name][theirs].to(own[name].dtype)
 
     def scales(self, spec: InputSpec) -> bool:
         """Tell whether the weights bring an input scaling that suits ``spec``."""
@@ -158,7 +169,7 @@ def _from_file(
     model: Any, path: Path, shape_for: Callable[[Any], tuple[int, ...]], image_size: Any
 ) -> Blueprint:
     automatic = isinstance(model, str) and model == "auto"
-    found = weight_files.read(path)
+    found = weight_files.read(path, convert=isinstance(model, str))
     weights, earlier = found.weights, found.architecture
     if earlier and isinstance(model, str):
         if automatic and (task := earlier.options.get("task", "classify")) != "classify":
@@ -169,7 +180,16 @@ def _from_file(
         if len(shape) == len(earlier.input_shape) == 3:
             size = earlier.input_shape[1:] if image_size in ("auto", None) else shape[1:]
             shape = (earlier.input_shape[0], *size)
-        return Blueprint(model, shape, weights, path, whole=True, new_head=True, options=options)
+        return Blueprint(
+            model,
+            shape,
+            weights,
+            path,
+            whole=True,
+            new_head=True,
+            options=options,
+            known=found.classes or [],
+        )
     if automatic:
         raise ValueError(f"{path} does not name its architecture. Set model as well.")
     whole = not isinstance(model, str) or model in (*OWN_NAMES, GRAPH) or "scale.mean" in weights

@@ -18,6 +18,7 @@ from fitvision.datasets.arrays import LAYOUTS
 from fitvision.engine.optimizers import OPTIMIZERS
 from fitvision.engine.runtime import PRECISIONS
 from fitvision.engine.schedules import SCHEDULES
+from fitvision.nets.descriptions import is_description
 
 
 class InvalidParameterError(ValueError, TypeError):
@@ -73,7 +74,10 @@ _SIZE = Kind(
 
 ALLOWED: dict[str, tuple[Kind | str | None, ...]] = {
     "model": (
-        _instance("a name or a model YAML", str, os.PathLike, dict),
+        Kind(
+            "a name or a model YAML (weights go in pretrained)",
+            lambda value: isinstance(value, str) or is_description(value),
+        ),
         Kind("a torch module, or a function for one", callable),
     ),
     "pretrained": ("auto", _BOOL, _PATH),

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from torch import nn
 
 from fitvision._estimators import blueprints
@@ -28,9 +27,7 @@ _SMALL_OBJECT = 16  # pixels; all but a twentieth of the objects should be large
 
 @dataclass(frozen=True)
 class ObjectBlueprint(Blueprint):
-    """``known`` are the classes that whole ``weights`` were trained on, in their order."""
-
-    known: list[Any] = field(default_factory=list)
+    """A network that finds objects."""
 
     def build_for(self, classes: list[Any]) -> nn.Module:
         """Build the network. A class that the weights know keeps its own output."""
@@ -46,7 +43,6 @@ class ObjectBlueprint(Blueprint):
             self._transfer(net, classes)
         return net
 
-    @torch.no_grad()
     def _transfer(self, net: Any, classes: list[Any]) -> None:
         assert self.weights is not None
         own, given = net.state_dict(), self.weights
@@ -69,13 +65,7 @@ class ObjectBlueprint(Blueprint):
         anew = tuple(f"head.{part}." for part in differs)
         leave = {name for name in (*own, *given) if name in by_class or name.startswith(anew)}
         copy_matching(given, net, self.source, leave)
-        numbers = {str(label): number for number, label in enumerate(self.known)}
-        pairs = [
-            (i, numbers[str(label)]) for i, label in enumerate(classes) if str(label) in numbers
-        ]
-        for name in by_class if pairs and "classes" not in differs else ():
-            ours, theirs = map(list, zip(*pairs, strict=True))
-            own[name][ours] = given[name][theirs].to(own[name].dtype)
+        self.keep_known(net, [] if "classes" in differs else by_class, classes)
 
     def scales(self, spec: Any) -> bool:
         return not isinstance(self.model, str) or super().scales(spec)

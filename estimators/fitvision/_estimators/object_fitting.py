@@ -74,6 +74,8 @@ class ObjectFit(Fit):
         est, n = self.estimator, len(self.data.train)
         if not len(self.data.train.targets[self.data.train.rows]):
             raise ValueError("y has no object to train on: all are crowds, or have no area.")
+        if (held := self.data.validation) and not any(map(len, held.targets.truth[held.rows])):
+            raise ValueError("The validation pictures have no object, and so no score. Use others.")
         parameters = est.get_params(deep=False)
         usual = (20 if est.pretrained_ else 60) * math.sqrt(200 / n)
         epochs = recipes.length(parameters, round(min(max(usual, 10), 300)))
@@ -161,9 +163,6 @@ class ObjectTraining(Training):
             "val_loss": float(torch.stack(losses).sum()) / len(examples),
             "val_score": evaluation.summary()["AP"],
         }
-
-    def _rate_scales(self) -> dict[nn.Parameter, float]:
-        return super()._rate_scales() if isinstance(self.model.body, Pyramid) else {}
 
     def _hidden_weights(self) -> list[nn.Parameter]:
         return self.model.hidden_weights()

@@ -3,16 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
+from fitvision._estimators.identity import digest
 from fitvision._utils.messages import first_few
-from fitvision.datasets.samples import Samples, sizes_of
+from fitvision._utils.seeds import generators_restored, seeded
+from fitvision.datasets.annotations import NORMALISED
+from fitvision.datasets.pictures import Pictures
+from fitvision.datasets.samples import Samples, sizes_of, survey
+from fitvision.datasets.torch_datasets import DatasetInputs
 from fitvision.structures import Instances
-from fitvision.structures.instances import as_instances
+from fitvision.structures.instances import as_instances, with_room
 
-_MARGIN, _LEAST_SHAPE, _LONE_POINT = 0.1, 0.25, 0.05
+_READS = 20  # of up to four items, to see whether their targets are random
 
 
 def checked_objects(y: Any, samples: Samples, names: tuple[str, str], needs: str) -> np.ndarray:
@@ -27,24 +33,22 @@ def checked_objects(y: Any, samples: Samples, names: tuple[str, str], needs: str
             f"Found input variables with inconsistent numbers of samples: {names[0]} has "
             f"{len(samples)} and {names[1]} has {len(y)}. Give one entry for each picture."
         )
-    checked = np.empty(len(y), object)
-    for row, (target, size) in enumerate(zip(y, sizes_of(samples, names[0]), strict=True)):
+    checked, sizes = np.empty(len(y), object), sizes_of(samples, names[0])
+    if not any(sizes):
+        survey(samples)  # which says why none can be read
+    for row, (target, size) in enumerate(zip(y, sizes, strict=True)):
         where = f"Sample {row} of {names[1]}"
-        checked[row] = found = as_instances(target, where, size)[:]
-        if size and found.image_size not in (None, size) and len(found):
+        checked[row] = found = as_instances(target if size else {}, where, size)[:]
+        if found.image_size not in (None, size) and len(found):
             raise ValueError(
                 f"{where} is for a picture of (height, width) {found.image_size}, but that in "
                 f"{names[0]} is {size}. Resize the labels with the pictures."
             )
-        found.image_size = size or found.image_size or (2**20, 2**20)  # unreadable; never used
+        found.image_size = size or (1, 1)  # an unreadable picture is reported when it is loaded
         _check_fields(found, where, needs)
-    largest = max(found.boxes.max(initial=0) for found in checked)
-    if 0 < largest <= 1:
-        raise ValueError(
-            f"No box in {names[1]} reaches past 1, so they look normalised. Give (x1, y1, x2, y2) "
-            "in pixels: multiply by the width and the height."
-        )
-    return checked
+    _check_scale(checked, names[1])
+    _refuse_random_targets(samples, names[0])
+    return np.fromiter((with_room(found, found.image_size) for found in checked), object, len(y))
 
 
 def _check_fields(found: Instances, where: str, needs: str) -> None:
@@ -53,24 +57,40 @@ def _check_fields(found: Instances, where: str, needs: str) -> None:
         raise ValueError(f"{where} has no {needs}. Give each object its own, or use a Detector.")
     if any(label is None or label != label for label in found.labels.tolist()):
         raise ValueError(f"{where} has a label that is None or NaN. Name it, or drop the object.")
-    if needs == "keypoints" and found.keypoints is not None and len(found):
-        points = found.keypoints[found.keypoints[..., 2] > 0, :2]
-        if len(points) > 1 and points.max() <= 1 < found.boxes[:, :2].max():
-            raise ValueError(f"The keypoints of {where.lower()} look normalised. Give pixels.")
-        found.boxes = _with_room(found)
 
 
-def _with_room(found: Instances) -> np.ndarray:
-    """Widen the boxes that are no more than their points' extent, which may have no area."""
-    assert found.image_size is not None
-    extents = Instances(keypoints=found.keypoints).boxes
-    derived = (extents == found.boxes).all(1) & found.boxes.any(1)
-    middle, sides = (extents[:, :2] + extents[:, 2:]) / 2, extents[:, 2:] - extents[:, :2]
-    longest = sides.max(1, keepdims=True)
-    longest = np.where(longest > 0, longest, _LONE_POINT * max(found.image_size))
-    sides = np.maximum(sides, _LEAST_SHAPE * longest) + 2 * _MARGIN * longest
-    roomy = np.hstack([middle - sides / 2, middle + sides / 2]).clip(0, found.image_size[::-1] * 2)
-    return np.where(derived[:, None], roomy, found.boxes)
+def _check_scale(y: np.ndarray, name: str) -> None:
+    points = [f.keypoints[f.keypoints[..., 2] > 0, :2] for f in y if f.keypoints is not None]
+    for what, values in (("box", [found.boxes for found in y]), ("keypoint", points)):
+        if 0 < max((v.max(initial=0) for v in values), default=0) < NORMALISED:
+            raise ValueError(
+                f"No {what} in {name} reaches far past 1, so they look normalised. Give pixels, "
+                "and boxes as (x1, y1, x2, y2): multiply by the width and the height."
+            )
+
+
+def _refuse_random_targets(samples: Samples, name: str) -> None:
+    """Refuse a Dataset that moves its objects at random, since they are read only once."""
+    if not (isinstance(samples, Pictures) and isinstance(samples.items, DatasetInputs)):
+        return
+    dataset, indices = samples.items.dataset, samples.items.indices
+    first: dict[int, str | None] = {}
+    with generators_restored():
+        for attempt, index in enumerate(
+            np.resize(indices[:: len(indices) // 4 + 1], _READS).tolist()
+        ):
+            with seeded(attempt), suppress(OSError):  # loading reports an unreadable picture
+                item = dataset[index]
+                target = item[1] if isinstance(item, tuple | list) and len(item) > 1 else None
+                if not isinstance(target, Instances | Mapping):
+                    return
+                fields = (target[key] for key in ("boxes", "keypoints", "masks") if key in target)
+                places = digest(next(fields, None))
+                if first.setdefault(index, places) != places:
+                    raise ValueError(
+                        f"Item {index} of {name} has its objects elsewhere each time it is read. "
+                        "Take the random flips and crops out of the Dataset, and use augment."
+                    )
 
 
 def classes_in(y: np.ndarray) -> np.ndarray:

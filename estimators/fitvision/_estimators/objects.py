@@ -279,6 +279,9 @@ class ObjectEstimator(Trainable):
             y, frames, numbers, name, with_masks=with_masks, n_keypoints=count
         )
 
+    def _strata(self, y: np.ndarray) -> np.ndarray:
+        return np.array([not len(found) for found in y], int)
+
     def _describe_targets(self, y: np.ndarray) -> dict[str, Any]:
         return identity.of_classes(classes_in(y))
 

@@ -6,6 +6,7 @@ import functools
 from typing import TYPE_CHECKING
 
 import numpy as np
+from torch import nn
 
 from fitvision._estimators import blueprints, probing, recipes
 from fitvision._estimators.fit_data import Labelled
@@ -13,9 +14,10 @@ from fitvision._estimators.fitting import Fit
 from fitvision._estimators.frozen import varies
 from fitvision._estimators.sample_training import SampleTraining
 from fitvision._utils.messages import warn
+from fitvision._utils.modules import put
 from fitvision.datasets.pictures import Pictures, Survey
 from fitvision.nets import BuiltIn, backbones
-from fitvision.nets.built_in import OWN_NAMES
+from fitvision.nets.built_in import GRAPH, OWN_NAMES
 
 if TYPE_CHECKING:
     from fitvision._estimators.supervised import Supervised
@@ -41,6 +43,14 @@ class SampleFit(Fit):
         est = self.estimator
         side = functools.partial(probing.dinov2_side, given.samples, self.clock, self.device)
         return blueprints.draw_up(est.model, est.pretrained, est.image_size, seen, side)
+
+    def _network(self, blueprint: blueprints.Blueprint) -> nn.Module:
+        net, classes = super()._network(blueprint), getattr(self.estimator, "classes_", None)
+        given = blueprint.weights or {}
+        if blueprint.model == GRAPH and "head.1.bias" in given and classes is not None:
+            put(net, {name: given[name] for name in ("head.0.mean", "head.0.std")})
+            blueprint.keep_known(net, ["head.1.weight", "head.1.bias"], classes.tolist())
+        return net
 
     def _build(self, blueprint: blueprints.Blueprint) -> None:
         super()._build(blueprint)

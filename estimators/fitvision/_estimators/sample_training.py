@@ -78,7 +78,8 @@ class SampleTraining(Training):
                 spare = -math.inf if est.max_time is None else spare
                 self.train_set = cache.fill(self.train_set, views, Augmentation(of_pixels), spare)
                 self.forward, self.augment = remainder, self.augment[len(of_pixels) :]
-        if self.fresh and isinstance(self.model, BuiltIn) and self.start is self.model.head:
+        new_head = self.fresh and not (est.pretrained_ and self.all_of_a_piece)
+        if new_head and isinstance(self.model, BuiltIn) and self.start is self.model.head:
             scale = self.model.head.get_submodule("0")
             assert isinstance(scale, Standardize)
             if self.forward is remainder:

@@ -26,7 +26,9 @@ from fitvision.engine.progress import Progress
 from fitvision.engine.runtime import Runtime
 from fitvision.engine.schedules import make_schedule
 from fitvision.engine.weights import Ema, Validation, snapshot, swapped_in
-from fitvision.nets import BuiltIn
+from fitvision.nets import BuiltIn, yunet
+from fitvision.nets.built_in import GRAPH
+from fitvision.nets.object_nets import ObjectNet
 from fitvision.nets.stages import frozen_before, modules_before, parameters_before
 from fitvision.structures import Batch, BatchSource
 
@@ -50,6 +52,9 @@ class Training(ABC):
         self.forward: Any = self.model
         self.views = 0  # of each sample, as cached features
         self.criterion: Any = None
+        # v8 and YuNet have no backbone to set apart from their other layers.
+        name = self.model.architecture.name if isinstance(self.model, BuiltIn) else None
+        self.all_of_a_piece = name in (GRAPH, *yunet.NAMES)
         self.earlier = None if fit.record.saved is None else fit.record.saved.states[folder.RUN]
 
     def train(self) -> None:
@@ -98,7 +103,7 @@ class Training(ABC):
 
     def _rate_scales(self) -> dict[nn.Parameter, float]:
         """Slow the pretrained layers down, and the more so the earlier they are."""
-        if self.fit.kind != "tune" or not self.fit.stages:
+        if self.fit.kind != "tune" or not self.fit.stages or self.all_of_a_piece:
             return {}
         convolutional = any(isinstance(m, nn.BatchNorm2d) for m in self.model.modules())
         top = _BACKBONE_RATE if convolutional else _BACKBONE_RATE / 10
@@ -147,8 +152,7 @@ class Training(ABC):
             self.stateful[f"{name} {number}"] = callback
         unit = "images" if est._spec.is_image else "rows"
         shown = [Progress(unit, each_epoch=est.verbose > 1)] if est.verbose else []
-        # The v8 networks and their kin have a BatchNorm after every layer, with a slow momentum.
-        slow = isinstance(self.model, BuiltIn) and "task" in self.model.architecture.options
+        slow = self.all_of_a_piece or isinstance(self.model, ObjectNet)
         quick = [QuickStatistics()] if slow else []
         named = self.fit.partial or isinstance(est.schedule, str | None)
         est.history_ = list(est.history_)

@@ -16,7 +16,9 @@ from fitvision.datasets import decoding
 from fitvision.datasets.errors import UnreadableImageError
 from fitvision.structures import Instances, masks
 from fitvision.structures.frames import Size
-from fitvision.structures.instances import as_instances
+from fitvision.structures.instances import SURE_POINT, as_instances, with_room
+
+NORMALISED = 1.5  # coordinates that all stay below this are shares of the picture, not pixels
 
 
 def class_name(text: object) -> str:
@@ -91,6 +93,13 @@ class Collector:
             what = "Dropped, as they have no area" if empty[index] else "Clipped to the picture"
             self.note(what, places[index])
         found.boxes = clipped
+        if found.keypoints is not None:
+            points, labelled = found.keypoints[..., :2], found.keypoints[..., 2] > 0
+            inside = points.clip(0, found.image_size[::-1])
+            beyond = labelled & (np.abs(inside - points) > slack).any(2)
+            for index in np.flatnonzero(beyond.any(1)).tolist():
+                self.note("Keypoints clipped to the picture", places[index])
+            points[beyond] = inside[beyond]
         self.paths.append(str(path))
         self.targets.append(found[~empty])
 
@@ -118,9 +127,9 @@ class Collector:
                 f"{self.source} has no usable labels for its {len(self.paths)} pictures. They "
                 f"were looked for in {looked_in}. {notes}".strip()
             )
-        if self._largest <= 1:
+        if self._largest < NORMALISED:
             raise ValueError(
-                f"No box in {self.source} reaches past 1, so they look normalised. This format "
+                f"No box in {self.source} reaches far past 1, so they look normalised. This format "
                 "needs pixels: multiply by the width and the height."
             )
         if notes:
@@ -138,7 +147,12 @@ def labelled_files(X: Any, y: Any) -> list[tuple[str, Instances, Size]]:
         if not decoding.is_path(path):
             raise TypeError(f"Sample {index} is no path. Label files refer to pictures by name.")
         size = getattr(target, "image_size", None) or upright_size(path)[0]
-        rows.append((os.path.abspath(path), as_instances(target, f"Sample {index}", size), size))
+        found = with_room(as_instances(target, f"Sample {index}", size), size, flat_only=True)
+        if found.scores is not None and found.keypoints is not None:
+            found = found[:]  # label files have a visibility where predictions have a confidence
+            third = found.keypoints[..., 2]
+            third[...] = np.where(third % 1 > 0, 2 * (third > SURE_POINT), third)
+        rows.append((os.path.abspath(path), found, size))
     return rows
 
 

@@ -17,6 +17,7 @@ from fitvision.datasets.annotations import Collector, Size, class_list, class_na
 from fitvision.datasets.decoding import MAX_PIXELS
 from fitvision.datasets.documents import read_json
 from fitvision.structures import Instances, masks
+from fitvision.structures.instances import with_room
 
 _Path = str | os.PathLike[str]
 
@@ -88,7 +89,7 @@ def _object(entry: dict[str, Any], size: Size, n_points: int, with_masks: bool) 
         keypoints=np.reshape(points, (1, -1, 3)) if n_points else None,
         image_size=size,
     )
-    area = entry.get("area")
+    one, area = with_room(one, size, flat_only=True), entry.get("area")
     return {
         "boxes": one.boxes[0],
         "masks": one._shapes and one._shapes[0],

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -55,6 +56,11 @@ class InputSpec:
             divisor = _full_scale(family, highest)
         in_range = lowest / divisor >= -0.1 and highest / divisor <= 1.5
         return cls(shape, family, divisor, literal, in_range, highest)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Give the fields to save. A stretched input has no need of the last two."""
+        unused = ("framing", "multiple") if self.framing == "stretch" else ()
+        return {name: value for name, value in vars(self).items() if name not in unused}
 
     @property
     def is_image(self) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -11,6 +12,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, Tenso
 from fitvision._utils.seeds import generators_restored
 from fitvision.datasets.arrays import from_tensor
 from fitvision.datasets.errors import UnreadableImageError, unreadable
+from fitvision.structures import Instances
 
 _LABELS_TRIED = 1000
 
@@ -102,6 +104,8 @@ def _listed_labels(dataset: Any) -> list[Any] | None:
     else:
         labels = getattr(dataset, "Y" if _is_stock(dataset, "XYDataset") else "targets", None)
     if labels is None or len(labels) != len(dataset):
+        return None
+    if isinstance(next(iter(labels), None), Mapping | Instances):  # items may hold other objects
         return None
     convert = getattr(dataset, "target_transform", None)
     listed = [convert(label) if convert else label for label in labels]

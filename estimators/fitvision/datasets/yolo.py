@@ -31,6 +31,7 @@ class Description:
     n_points: int = 0
     point_size: int = 0
     flip_idx: list[int] | None = None
+    skeleton: list[list[int]] | None = None
 
     @classmethod
     def read(cls, file: Path) -> Description:
@@ -46,9 +47,10 @@ class Description:
                 raise ValueError(f"kpt_shape must be [1 to {MAX_KEYPOINTS:,} points, 2 or 3]")
             flips = [_whole(index) for index in content.get("flip_idx") or ()] or None
             Instances(keypoints=np.zeros((1, n_points, 3)), flip_idx=flips)
+            bones = _skeleton(content.get("skeleton"), n_points)
         except (ValueError, TypeError, OverflowError) as error:
             raise ValueError(f"{file}: {str(error).rstrip('.')}.") from None
-        return cls(file, content, names, n_points, point_size, flips)
+        return cls(file, content, names, n_points, point_size, flips, bones)
 
     def pictures(self, split: str) -> list[Path]:
         """List a split's pictures."""
@@ -82,6 +84,16 @@ def _whole(text: Any) -> int:
     if not float(text).is_integer():
         raise ValueError(f"{text!r} is not a whole number")
     return int(float(text))
+
+
+def _skeleton(given: Any, n_points: int) -> list[list[int]] | None:
+    """Read pairs of keypoints, and pass over whatever else another tool keeps there."""
+    try:
+        bones = np.array([[_whole(start), _whole(end)] for start, end in given or ()], int)
+    except (TypeError, ValueError, OverflowError):
+        return None
+    bones -= bones.max(initial=0) == n_points  # counted from 1, as COCO does
+    return bones.tolist() if len(bones) and 0 <= bones.min() <= bones.max() < n_points else None
 
 
 def _names(content: dict[str, Any]) -> np.ndarray:
@@ -133,7 +145,9 @@ def _parse(line: str, data: Description) -> tuple[int, np.ndarray]:
     if len(numbers) != wanted and not polygon:
         other = f"with {data.n_points} keypoints" if data.n_points else "or pairs for a polygon"
         raise ValueError(f"{len(numbers)} numbers follow the class. Write {wanted}, {other}")
-    if np.abs(numbers if polygon else numbers[:4]).max() > 2:
+    points = np.reshape([] if polygon else numbers[4:], (-1, data.point_size or 2))
+    labelled = points[(points[:, 2:] > 0).all(1), :2]
+    if max(np.abs(numbers if polygon else numbers[:4]).max(), labelled.max(initial=0)) > 2:
         raise ValueError("the coordinates look like pixels. Divide them by the width and height")
     return int(index), np.array(numbers)
 
@@ -162,6 +176,7 @@ def _instances(
         keypoints=keypoints,
         image_size=size,
         flip_idx=data.flip_idx,
+        skeleton=data.skeleton,
     )
 
 

@@ -15,6 +15,7 @@ from fitvision._utils.messages import warn
 from fitvision.checkpoint.journal import replace_file
 from fitvision.datasets.annotations import Size, class_list, labelled_files
 from fitvision.datasets.yolo import Description
+from fitvision.metrics import similarity
 from fitvision.structures import Instances, masks
 
 
@@ -32,7 +33,13 @@ def _numbers(found: Instances, index: int, size: Size) -> np.ndarray:
     polygon = (
         shape[0] if isinstance(shape, list) and whole else masks.outline(masks.decode(shape, size))
     )
-    return (polygon / scale).ravel() if len(polygon) else box
+    return (polygon / scale).ravel()
+
+
+def _empty_masks(found: Instances) -> np.ndarray:
+    if found._shapes is None or found.keypoints is not None:
+        return np.zeros(len(found), bool)
+    return masks.areas(similarity.run_lengths(found)) == 0
 
 
 def _lines(found: Instances, size: Size, numbers: dict[str, int]) -> str:
@@ -55,7 +62,9 @@ def _description(
         names = list(dict.fromkeys([*map(str, earlier.names.tolist()), *names]))
         if earlier.n_points:
             content.update(
-                kpt_shape=[earlier.n_points, earlier.point_size], flip_idx=earlier.flip_idx
+                kpt_shape=[earlier.n_points, earlier.point_size],
+                flip_idx=earlier.flip_idx,
+                skeleton=earlier.skeleton,
             )
     posed = [found for _, found, _ in rows if len(found)]
     shapes = {() if f.keypoints is None else f.keypoints.shape[1:] for f in posed}
@@ -65,6 +74,8 @@ def _description(
         content["kpt_shape"] = list(shapes.pop())
         if posed[0].flip_idx is not None:
             content["flip_idx"] = posed[0].flip_idx.tolist()
+        if posed[0].skeleton is not None:
+            content["skeleton"] = posed[0].skeleton.tolist()
     return {**{k: v for k, v in content.items() if v is not None}, "names": dict(enumerate(names))}
 
 
@@ -79,7 +90,7 @@ def write_yolo(
     """Write pictures and their labels or predictions as one split in the YOLO layout.
 
     A mask becomes one polygon that keeps its holes and pieces. The format has no place for
-    scores, for masks beside keypoints, or for crowd regions, which are left out with a warning.
+    scores, or for masks beside keypoints. Crowds and empty masks are left out with a warning.
 
     Parameters
     ----------
@@ -118,9 +129,11 @@ def write_yolo(
     pictures, labels = root / "images" / split, root / "labels" / split
     if pictures.exists() or labels.exists():
         raise FileExistsError(f"{root} already has a split {split!r}. Remove it, or name another.")
-    if crowds := sum(int(f.iscrowd.sum()) for _, f, _ in rows if f.iscrowd is not None):
-        warn(f"The YOLO format has no crowd regions, so {crowds} were left out.")
-        rows = [(path, f if f.iscrowd is None else f[~f.iscrowd], size) for path, f, size in rows]
+    for what, marks in (("crowd regions", similarity.crowds), ("empty masks", _empty_masks)):
+        marked = [marks(found) for _, found, _ in rows]
+        if count := sum(int(m.sum()) for m in marked):
+            warn(f"The YOLO format has no {what}, so {count} were left out.")
+            rows = [(path, f[~m], size) for (path, f, size), m in zip(rows, marked, strict=True)]
     content = {**_description(root / "data.yaml", rows, classes), split: f"images/{split}"}
     numbers = {name: number for number, name in content["names"].items()}
     stems: set[str] = set()

@@ -11,7 +11,7 @@ import numpy as np
 from fitvision._utils.messages import first_few, unknown
 from fitvision.metrics import similarity
 from fitvision.structures import Instances
-from fitvision.structures.instances import as_instances
+from fitvision.structures.instances import as_instances, with_room
 
 KINDS = ("boxes", "masks", "keypoints")
 THRESHOLDS, RECALLS = np.linspace(0.5, 0.95, 10), np.linspace(0, 1, 101)
@@ -173,7 +173,8 @@ def evaluated(y_true: Any, y_pred: Iterable[Any], kind: str, sigmas: Any) -> Eva
         raise ValueError(f"y_true has {len(y_true)} pictures, and y_pred has {len(y_pred)}.")
     for row, (truth, found) in enumerate(zip(y_true, y_pred, strict=True)):
         found = as_instances(found, f"Sample {row} of y_pred", getattr(truth, "image_size", None))
-        evaluation.add(as_instances(truth, f"Sample {row} of y_true", found.image_size), found)
+        truth = as_instances(truth, f"Sample {row} of y_true", found.image_size)
+        evaluation.add(with_room(truth, truth.image_size or found.image_size), found)
     return evaluation
 
 

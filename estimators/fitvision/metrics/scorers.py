@@ -11,17 +11,23 @@ from fitvision.metrics.coco import KINDS
 _FIGURES = ("AP", "AP50", "AP75", "recall", "AP_small", "AP_medium", "AP_large")
 
 
+def unwrapped(estimator: Any, X: Any) -> tuple[Any, Any]:
+    """Give the estimator inside any pipelines and searches, and X as it gets it."""
+    while hasattr(estimator, "steps") or hasattr(estimator, "best_estimator_"):
+        if len(getattr(estimator, "steps", ())) > 1:
+            X = estimator[:-1].transform(X)
+        estimator = estimator[-1] if hasattr(estimator, "steps") else estimator.best_estimator_
+    return estimator, X
+
+
 @dataclass(frozen=True)
 class _Scorer:
     figure: str
     kind: str | None
     label: Any
 
-    def __call__(self, estimator: Any, X: Any, y: Any) -> float:
-        while hasattr(estimator, "steps") or hasattr(estimator, "best_estimator_"):
-            if len(getattr(estimator, "steps", ())) > 1:
-                X = estimator[:-1].transform(X)
-            estimator = estimator[-1] if hasattr(estimator, "steps") else estimator.best_estimator_
+    def __call__(self, estimator: Any, X: Any, y: Any = None) -> float:
+        estimator, X = unwrapped(estimator, X)
         figures = estimator.evaluate(X, y, kind=self.kind)
         if self.label is None:
             return figures[self.figure]

@@ -41,6 +41,9 @@ class Architecture:
                 f"{MAX_OUTPUTS:,}; got {self.input_shape} and {self.n_outputs}."
             )
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update({"options": {}, **state})  # a pickle may be without them
+
     def to_dict(self) -> dict[str, Any]:
         sizes = {"input_shape": list(self.input_shape), "n_outputs": self.n_outputs}
         return {"name": self.name, **sizes, **({"options": self.options} if self.options else {})}

@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -72,9 +73,10 @@ def _built_in(size: str, ending: str) -> dict[str, Any]:
 
 def is_description(model: Any) -> bool:
     """Tell whether a ``model`` parameter is a v8 name, a YAML file or the content of one."""
-    if isinstance(model, str):
-        return bool(_BUILT_IN.fullmatch(model)) or model.lower().endswith((".yaml", ".yml"))
-    return isinstance(model, Mapping | os.PathLike)
+    if isinstance(model, str | os.PathLike):
+        name = os.fspath(model)
+        return bool(_BUILT_IN.fullmatch(name)) or name.lower().endswith((".yaml", ".yml"))
+    return isinstance(model, Mapping)
 
 
 def resolve(model: Any) -> dict[str, Any]:
@@ -209,15 +211,27 @@ def multiple_of(description: Mapping[str, Any] | None) -> int:
     return math.lcm(32, *(row.stride for row in (plan(description) if description else ())))
 
 
+@contextmanager
+def _naming(row: int) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"row {row}: {error}") from None
+
+
 def plan(description: Mapping[str, Any]) -> list[Row]:
     """Work out every row's sizes. The last row's ``block`` is the task."""
     rows: list[Row] = []
     given, weights = [*description["backbone"], *description["head"]], 0
+    for index, row in enumerate(given):  # first, as an unknown block explains any other oddity
+        with _naming(index):
+            block, last = str(_plain_row(row)[2]).removeprefix("torch."), index == len(given) - 1
+            if block.lower() not in TASK_OF_HEAD if last else block not in _BLOCKS:
+                known = ("Detect", "Segment", "Pose", "Classify") if last else _BLOCKS
+                raise ValueError(unknown("head" if last else "block", block, known))
     for index, row in enumerate(given):
-        try:
+        with _naming(index):
             rows.append(_row(_plain_row(row), rows, description, last=index == len(given) - 1))
-        except ValueError as error:
-            raise ValueError(f"row {index}: {error}") from None
         weights += _rough_weights(rows)
         if weights > MAX_WEIGHTS:
             raise ValueError(f"by row {index} it has over {MAX_WEIGHTS:,} weights")
@@ -240,9 +254,6 @@ def _rough_weights(rows: list[Row]) -> int:
 def _row(given: list[Any], rows: list[Row], description: Mapping[str, Any], *, last: bool) -> Row:
     origin, repeats, block, arguments = given
     index, block = len(rows), str(block).removeprefix("torch.")
-    if block.lower() not in TASK_OF_HEAD if last else block not in _BLOCKS:
-        known = ("Detect", "Segment", "Pose", "Classify") if last else _BLOCKS
-        raise ValueError(unknown("head" if last else "block", block, known))
     listed = origin if isinstance(origin, list) else [origin]
     numbers = [_whole(source, "from", -max(index, 1), index - 1) for source in listed]
     sources = tuple(source if source >= 0 else index + source for source in numbers)

@@ -77,7 +77,7 @@ class Pyramid(nn.Module):
         if not (isinstance(maps, list | tuple) and {getattr(m, "ndim", 0) for m in maps} == {4}):
             raise ValueError(
                 "Your own model is used as the backbone, so it must return feature maps of shape "
-                "(N, C, H, W): one, or a list from fine to coarse."
+                "(N, C, H, W): one, or a list from fine to coarse. For YuNet, pass 'yunet-n'."
             )
         channels_last = getattr(self.backbone, "output_fmt", None) == "NHWC"
         return [found.permute(0, 3, 1, 2) if channels_last else found for found in maps]

@@ -7,7 +7,7 @@ inert data.
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -54,8 +54,8 @@ class WeightFile:
     framing: str | None = None  # how its pictures got their size, if not as ours do
 
 
-def read(path: Path) -> WeightFile:
-    """Read a saved model's folder, or a file."""
+def read(path: Path, *, convert: bool = True) -> WeightFile:
+    """Read a saved model's folder, or a file. Unless ``convert``, tensors keep their names."""
     if path.is_dir():
         saved = rotation.read_saved(path)
         described = codec.decode(saved.description.get("architecture"))
@@ -68,13 +68,14 @@ def read(path: Path) -> WeightFile:
     checkpoint = pickled.read(path)
     weights = pickled.weights_of(checkpoint, path, ("ema", "model", "state_dict"))
     content = checkpoint if isinstance(checkpoint, dict) else {}
-    if "written_by" in content and content.get("format") != FORMAT:
-        raise CheckpointError(f"{path} is from fitvision {content['written_by']}. Upgrade to that.")
+    described = content.get("architecture")
+    described = described if isinstance(described, dict) and "input_shape" in described else None
+    if described and content.get("format", FORMAT) != FORMAT:
+        raise CheckpointError(f"{path} is from fitvision {content.get('written_by')}. Upgrade.")
     try:
-        for module in (content.get("ema"), content.get("model"), checkpoint):
+        for module in (content.get("ema"), content.get("model"), checkpoint) if convert else ():
             if isinstance(pickled.attribute(module, "yaml"), dict):
                 return _converted(module, weights, content, path)
-        described = content.get("architecture")
         architecture = Architecture.from_dict(described) if described else None
         classes = architecture and _names(content.get("names"), architecture.n_outputs)
     except (KeyError, TypeError, AttributeError) as error:
@@ -82,20 +83,15 @@ def read(path: Path) -> WeightFile:
     return WeightFile(weights, architecture, classes or None, content)
 
 
-def write(
-    path: Path,
-    architecture: Architecture,
-    weights: Mapping[str, Tensor],
-    classes: Sequence[Any],
-    **more: Any,
-) -> None:
+def write(path: Path, held: WeightFile, **more: Any) -> None:
     """Write tensors and plain data, which ``torch.load(weights_only=True)`` opens."""
+    assert held.architecture is not None
     content = {
         "format": FORMAT,
         "written_by": __version__,
-        "architecture": architecture.to_dict(),
-        "model": dict(weights),
-        "names": dict(enumerate(classes)),
+        "architecture": held.architecture.to_dict(),
+        "model": dict(held.weights),
+        "names": dict(enumerate(held.classes or ())),
         **more,
     }
     replace_file(path, lambda file: file.write_bytes(tensors.to_bytes(content, path.name)))

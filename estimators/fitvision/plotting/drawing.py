@@ -12,9 +12,9 @@ from fitvision._utils.seeds import derive
 from fitvision.datasets.pictures import Pictures
 from fitvision.datasets.spec import InputSpec
 from fitvision.structures import Instances, masks
-from fitvision.structures.instances import as_instances
+from fitvision.structures.instances import SURE_POINT, as_instances
 
-_OPACITY, _SURE_POINT = 0.45, 0.5
+_OPACITY = 0.45
 _Colour = tuple[int, int, int]
 
 
@@ -61,7 +61,7 @@ def _draw_points(image: Image.Image, found: Instances, zoom: np.ndarray, width: 
     bones = [] if found.skeleton is None else found.skeleton[(found.skeleton < count).all(1)]
     for points, label in zip(found.keypoints, found.labels.tolist(), strict=True):
         places = points[:, :2] * zoom
-        shown = points[:, 2] > (0 if found.scores is None else _SURE_POINT)
+        shown = points[:, 2] > (0 if found.scores is None else SURE_POINT)
         for bone in bones:
             if shown[bone].all():
                 pen.line(places[bone].ravel().tolist(), _colour(label), width)

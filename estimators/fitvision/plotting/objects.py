@@ -6,9 +6,12 @@ from collections.abc import Mapping
 from typing import Any, Self
 
 import numpy as np
+from torch.utils.data import Dataset
 
 from fitvision.datasets.samples import listed
+from fitvision.datasets.torch_datasets import inputs_of
 from fitvision.metrics.coco import RECALLS, THRESHOLDS, Evaluation, evaluated
+from fitvision.metrics.scorers import unwrapped
 from fitvision.plotting.drawing import draw_objects
 from fitvision.plotting.grid import PictureGrid, pyplot
 
@@ -17,6 +20,10 @@ _SIDE, _MOST_NAMED = 480, 12
 
 def _spaced(n: int, wanted: int) -> list[int]:
     return np.unique(np.linspace(0, n - 1, min(wanted, n)).astype(int)).tolist()
+
+
+def _pictures(X: Any) -> Any:
+    return inputs_of(X) if isinstance(X, Dataset) else listed(X)
 
 
 def _rows(values: Any, rows: list[int]) -> list[Any]:
@@ -51,7 +58,7 @@ class ObjectsDisplay(PictureGrid):
         cls, estimator: Any, X: Any, y: Any = None, *, n_images: int = 4, ax: Any = None
     ) -> Self:
         """Draw a fitted estimator's predictions for ``n_images`` of X, beside ``y`` if given."""
-        X = listed(X)
+        X = _pictures(X)
         rows = _spaced(len(X), n_images)
         predicted = dict(zip(rows, estimator.predict(_rows(X, rows)), strict=True))
         return cls._drawn(X, {"truth": y, "prediction": predicted}, rows, ax)
@@ -61,7 +68,7 @@ class ObjectsDisplay(PictureGrid):
         cls, X: Any, y_true: Any = None, y_pred: Any = None, *, n_images: int = 4, ax: Any = None
     ) -> Self:
         """Draw the objects of ``n_images`` of X, from either sequence or from both."""
-        X = listed(X)
+        X = _pictures(X)
         return cls._drawn(X, {"truth": y_true, "prediction": y_pred}, _spaced(len(X), n_images), ax)
 
     @classmethod
@@ -121,6 +128,7 @@ class PrecisionRecallDisplay:
         ax: Any = None,
     ) -> Self:
         """Draw a fitted estimator's curves. ``kind`` is as in its ``evaluate``."""
+        estimator, X = unwrapped(estimator, X)
         return cls._of(estimator._evaluated(X, y, kind), iou).plot(ax)
 
     @classmethod

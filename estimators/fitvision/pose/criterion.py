@@ -30,6 +30,8 @@ class YuNetCriterion:
     ----------
     sigmas : float or array-like of shape (K,), optional
         How loosely each keypoint is judged. By default COCO's for 17 points, and else 0.1.
+    landmarks : bool, default=False
+        As the model was built.
 
     Examples
     --------
@@ -43,8 +45,8 @@ class YuNetCriterion:
     True
     """
 
-    def __init__(self, sigmas: Any = None) -> None:
-        self.sigmas = sigmas
+    def __init__(self, sigmas: Any = None, *, landmarks: bool = False) -> None:
+        self.sigmas, self.landmarks = sigmas, landmarks
 
     def __call__(
         self,
@@ -56,13 +58,20 @@ class YuNetCriterion:
     ) -> dict[str, Tensor]:
         like = preds[0][0].new_zeros(0).float()
         values = preds[3][0].shape[1] if preds[3] else 0
-        count = next((points.shape[1] for points in keypoints if len(points)), None)
-        count = count or values // (3 if values % 3 == 0 else 2)
-        for index, points in enumerate(keypoints if values else ()):
-            if len(points) and (points.shape[1:] != (count, 3) or values / count not in (2, 3)):
+        each = 2 if self.landmarks else 3
+        count, n_classes = values // each, preds[0][0].shape[1]
+        for index, (points, classes) in enumerate(zip(keypoints, labels, strict=True)):
+            if values and len(points) and (points.shape[1] * each, points.shape[2]) != (values, 3):
                 raise ValueError(
                     f"Sample {index} has keypoints of shape {tuple(points.shape)}, and the model "
-                    f"gives {values} values an object. Give (n, K, 3), and the model n_keypoints=K."
+                    f"gives {values} values an object. Give (n, K, 3), the model n_keypoints=K, "
+                    "and the criterion the model's landmarks."
+                )
+            # On a GPU the check would make every step wait.
+            if classes.is_cpu and ((classes < 0) | (classes >= n_classes)).any():
+                raise ValueError(
+                    f"Sample {index} has the labels {classes.tolist()}, and the model has the "
+                    f"classes 0 to {n_classes - 1}. Number them so, or raise n_classes."
                 )
         images = torch.from_numpy(np.repeat(np.arange(len(boxes)), [len(b) for b in boxes]))
         task = YuNetTask(STRIDES, YuNetTask.GAINS, keypoint_sigmas(self.sigmas, count).tolist())

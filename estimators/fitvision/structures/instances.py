@@ -11,6 +11,8 @@ import numpy as np
 from fitvision.structures import masks as compact
 
 _PER_OBJECT = ("boxes", "labels", "scores", "keypoints", "iscrowd", "area")
+SURE_POINT = 0.5  # the confidence from which a predicted keypoint counts as there
+_MARGIN, _LEAST_SHAPE, _LONE_POINT = 0.1, 0.25, 0.05
 _MISSPELT = dict.fromkeys(("label", "classes", "class", "cls", "category_id"), "labels")
 
 
@@ -69,6 +71,8 @@ class Instances:
     0
     """
 
+    _boxes_from_points = False
+
     def __init__(
         self,
         boxes: Any = None,
@@ -87,6 +91,7 @@ class Instances:
         self._shapes = None if masks is None else self._compact(masks)
         self.keypoints = None if keypoints is None else self._triples(keypoints)
         self.boxes = _numbers("boxes", self._extents() if boxes is None else boxes, (None, 4))
+        self._boxes_from_points = boxes is None and masks is None and keypoints is not None
         self.labels = np.zeros(len(self.boxes), int) if labels is None else _array(labels)
         self.scores = None if scores is None else _numbers("scores", scores, (None,))
         self.area = None if area is None else _numbers("area", area, (None,))
@@ -107,6 +112,10 @@ class Instances:
         return shapes
 
     def _shape_of(self, mask: Any) -> compact.Shape:
+        if isinstance(mask, list | tuple) and mask and np.shape(mask[0]) in ((), (2,)):
+            mask = [mask]  # one polygon, without the list of pieces around it
+        elif getattr(mask, "shape", ())[1:] == (2,) and (self.image_size or (0, 2))[1] != 2:
+            mask = [mask]
         if isinstance(mask, list | tuple):
             if self.image_size is None:
                 raise ValueError("polygons need image_size=(height, width)")
@@ -175,9 +184,9 @@ class Instances:
 
     def __getitem__(self, key: Any) -> Any:
         if isinstance(key, str):
-            if key not in (*_PER_OBJECT, "masks") or (values := getattr(self, key)) is None:
+            if key not in self:
                 raise KeyError(key)
-            return values
+            return getattr(self, key)
         rows = np.atleast_1d(np.arange(len(self))[key])
         chosen = copy.copy(self)
         for name in _PER_OBJECT:
@@ -185,6 +194,10 @@ class Instances:
                 setattr(chosen, name, values[rows])
         chosen._shapes = None if self._shapes is None else [self._shapes[row] for row in rows]
         return chosen
+
+    def __contains__(self, name: object) -> bool:
+        field = "_shapes" if name == "masks" else name
+        return name in (*_PER_OBJECT, "masks") and getattr(self, str(field)) is not None
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
         """Be one element to NumPy, which would otherwise take this for a nested sequence."""
@@ -196,6 +209,23 @@ class Instances:
         names = [name for name in _PER_OBJECT if getattr(self, name) is not None]
         names += [] if self._shapes is None else ["masks"]
         return f"<Instances: {len(self)} objects, with {', '.join(names)}>"
+
+
+def with_room(
+    found: Instances, size: tuple[int, int] | None, *, flat_only: bool = False
+) -> Instances:
+    """Give a margin to the boxes that were taken from keypoints, as they may have no area."""
+    if not found._boxes_from_points:
+        return found
+    middle, sides = found.boxes.reshape(-1, 2, 2).mean(1), found.boxes[:, 2:] - found.boxes[:, :2]
+    wanted = found.boxes.any(1) & ((sides.min(1, initial=np.inf) == 0) | (not flat_only))
+    longest = sides.max(1, keepdims=True, initial=0)
+    longest = np.where(longest > 0, longest, _LONE_POINT * max(size or (640,)))
+    sides = np.maximum(sides, _LEAST_SHAPE * longest) + 2 * _MARGIN * longest
+    roomy = np.hstack([middle - sides / 2, middle + sides / 2]).clip(0, size and size[::-1] * 2)
+    widened = found[:]
+    widened.boxes, widened._boxes_from_points = np.where(wanted[:, None], roomy, found.boxes), False
+    return widened
 
 
 def as_instances(target: Any, where: str, image_size: tuple[int, int] | None = None) -> Instances:

@@ -25,7 +25,9 @@ DEFAULTS: dict[str, Any] = {
     **{"format": "onnx", "close_mosaic": 10, **AUGMENTATION, **GAINS},
 }
 # What a saved args.yaml records about its own run, and a new run sets itself.
-RECORDS = ("task", "mode", "model", "save_dir", "cfg")
+_RECORDS = ("task", "mode", "model", "save_dir", "cfg")
+# Values that ask for what a method does anyway, where it has no such argument.
+_TRUE_ANYWAY = {"plots": False, "workers": 0, "dynamic": True, "format": "torchscript"}
 _TEXT = ("data", "project", "name", "split", "format", "optimizer")
 _LEAST = {"epochs": 1, "nbs": 1, "max_det": 1}
 _SHARES = (
@@ -34,12 +36,15 @@ _SHARES = (
 )
 
 _OFF = (
-    "single_cls rect profile compile save_json save_hybrid half dnn stream_buffer visualize "
+    "stream single_cls rect profile compile save_json save_hybrid half dnn stream_buffer visualize "
     "augment agnostic_nms retina_masks show save_frames save_txt save_conf save_crop keras "
     "optimize int8 dynamic image_weights v5loader hide_labels hide_conf multi_scale dropout "
     "perspective bgr mixup cutmix copy_paste label_smoothing fl_gamma cls_pw"
 )
-_UNSET = "source classes embed line_width opset channels_last quantize distill_model end2end"
+_UNSET = (
+    "model save_dir cfg source classes embed line_width opset channels_last quantize "
+    "distill_model end2end"
+)
 # The other keys that Ultralytics knows, each with the defaults that its releases have had.
 _FIXED: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(_OFF.split(), (False,)),
@@ -108,14 +113,22 @@ def resolve(given: Mapping[str, Any], used: Collection[str], method: str) -> dic
     for name, value in given.items():
         if name in used:
             values[name] = _checked(name, value)
+        elif (
+            name in _RECORDS
+            and (name == "task" or "mode" in given)
+            and method in ("train", "resume")
+        ):
+            continue
         elif name in DEFAULTS or name in _FIXED:
-            usual = _FIXED.get(name) or (DEFAULTS[name], *["torchscript"] * (name == "format"))
+            usual = _FIXED.get(name) or (DEFAULTS[name],)
+            usual += (_TRUE_ANYWAY[name],) if name in _TRUE_ANYWAY else ()
+            usual += (False,) if (name, method) == ("save", "val") else ()
             if _typed(value) not in usual:
                 raise ValueError(
                     f"{method} does not support {name}={value!r}. Leave {name} out, or at its "
                     f"default of {usual[0]!r}."
                 )
-        elif name not in RECORDS:
+        else:
             raise TypeError(f"{method}: {unknown('argument', name, [*DEFAULTS, *_FIXED])}")
     return values
 

@@ -23,6 +23,7 @@ from fitvision.checkpoint.journal import replace_file
 from fitvision.datasets.decoding import is_path
 from fitvision.nets import Architecture, BuiltIn, build, descriptions, weight_files
 from fitvision.nets.built_in import GRAPH
+from fitvision.nets.weight_files import WeightFile
 from fitvision.plotting import draw_objects
 from fitvision.plotting.drawing import captioned
 from fitvision.yolo import arguments, runs, sources, training, translation
@@ -33,13 +34,33 @@ _TRAINERS: dict[str, Any] = {
     "segment": Segmenter,
     "pose": PoseEstimator,
 }
-_RUNNING = ("imgsz", "batch", "device", "verbose")
 _FORMATS = {"onnx": ".onnx", "pt2": ".pt2"}
 
 
 def _built(architecture: Architecture) -> BuiltIn:
     with generators_restored(), seeded(draw_seed(None)):
         return build(architecture)
+
+
+def _read(weights: PathLike) -> WeightFile:
+    path = Path(weights).expanduser()
+    if not path.exists():
+        raise FileNotFoundError(
+            f"There is no weights file at {path}, and none is ever downloaded. Start from "
+            "YOLO('yolov8n.yaml'), or from ImageNet with fitvision.Detector()."
+        )
+    found = weight_files.read(path)
+    if found.architecture is None or found.architecture.name != GRAPH:
+        raise CheckpointError(
+            f"{path} describes no v8 network. Open a saved estimator with fitvision.load, and "
+            "give other weights to an estimator as pretrained."
+        )
+    return found
+
+
+def _same_layers(first: Architecture, second: Architecture) -> bool:
+    one, other = (descriptions.plan(a.options["description"]) for a in (first, second))
+    return one == other
 
 
 class YOLO:
@@ -53,6 +74,8 @@ class YOLO:
         A YAML file or built-in name, for :meth:`new`; or a ``.pt`` file, for :meth:`load`.
     type : {"v8"}, default="v8"
         The family of networks.
+    task : str, optional
+        If given, it must be the task of the model's head.
 
     Attributes
     ----------
@@ -82,7 +105,9 @@ class YOLO:
     torch.Size([1, 84, 84])
     """
 
-    def __init__(self, model: PathLike | None = None, type: str = "v8") -> None:
+    def __init__(
+        self, model: PathLike | None = None, type: str = "v8", *, task: str | None = None
+    ) -> None:
         if type != "v8":
             raise ValueError(unknown("type", type, ["v8"]))
         self.type = type
@@ -99,6 +124,10 @@ class YOLO:
         self._untrained: str | None = None  # a hash of the weights as they were drawn
         if model is not None and model != "v8":
             (self.new if descriptions.is_description(os.fspath(model)) else self.load)(model)
+        if task not in (None, self.task):
+            raise ValueError(
+                f"task={task!r}, but the model's head is for {self.task}. Leave it out."
+            )
 
     def _hold(self, net: BuiltIn, classes: list[Any] | None, source: Path) -> None:
         self.model, self.ModelClass, self.trainer, self._source = net, type(net), None, source
@@ -154,11 +183,12 @@ class YOLO:
         >>> yolo = YOLO().load("runs/detect/train/weights/best.pt")  # doctest: +SKIP
         """
         path = Path(weights).expanduser().absolute()
-        found = weight_files.read(path)
-        if found.architecture is None or found.architecture.name != GRAPH:
-            raise CheckpointError(
-                f"{path} describes no v8 network. Open a saved estimator with fitvision.load, and "
-                "give other weights to an estimator as pretrained."
+        found = _read(path)
+        assert found.architecture is not None
+        if self._untrained and not _same_layers(self.model.architecture, found.architecture):
+            warn(
+                f"{path} is another network than the one built, and replaces it. To keep yours "
+                "and take the weights that fit, use train(pretrained=...) instead of load."
             )
         net = _built(found.architecture)
         tensors.load_exactly(net, found.weights, path)
@@ -183,14 +213,14 @@ class YOLO:
         self.ckpt, self._untrained = None, identity.of_weights(self.model.state_dict())
         return self
 
-    def __call__(self, imgs: Any, **kwargs: Any) -> Any:
+    def __call__(self, imgs: Any = None, **kwargs: Any) -> Any:
         """Run the network on an (N, 3, H, W) tensor. Anything else goes to :meth:`predict`.
 
         In evaluation mode a classifier gives probabilities. The others give (N, 4 + classes +
         extras, cells), and a segmenter its prototypes as well.
         """
         if not isinstance(imgs, Tensor):
-            return self.predict(imgs, **kwargs)
+            return self.predict(**kwargs) if imgs is None else self.predict(imgs, **kwargs)
         self._task("Calling")
         arguments.resolve(kwargs, (), "The raw call")
         if self.model.training:
@@ -227,26 +257,16 @@ class YOLO:
             own = self._source if self.ckpt else None
             return self._resume(task, own if resume is True else resume, kwargs)
         job = training.Job(self.TrainerClass, task, args)
-        start = YOLO().load(args["pretrained"]) if isinstance(args["pretrained"], str) else self
-        if start is not self:
-            start = self._with_weights_of(start)
-        untrained = start._untrained == identity.of_weights(start.model.state_dict())
-        names = None if untrained or not args["pretrained"] else list(start.names.values())
-        return self._finish(job.start(start.model, names), job.estimator)
-
-    def _with_weights_of(self, other: YOLO) -> YOLO:
-        mine, theirs = (y.model.architecture.options["description"] for y in (self, other))
-        if (
-            descriptions.plan(mine)[:-1] != descriptions.plan(theirs)[:-1]
-            or other.task != self.task
-        ):
-            raise ValueError(
-                f"pretrained={str(other._source)!r} is another network than this one. To train "
-                "it, load it instead."
-            )
-        return other
+        start, weights = None, self.model.state_dict()
+        if isinstance(args["pretrained"], str):
+            start = _read(args["pretrained"])
+        elif args["pretrained"] and self._untrained != identity.of_weights(weights):
+            start = WeightFile(weights, self.model.architecture, list(self.names.values()))
+        run = job.start(self.model.architecture.options["description"], start)
+        return self._finish(run, job.estimator)
 
     def _finish(self, run: Path, trainer: Any) -> Any:
+        self._untrained = None
         self.load(run / runs.BEST)
         self.trainer, self.save_dir = trainer, run
         return trainer
@@ -276,18 +296,22 @@ class YOLO:
     def _resume(self, task: str, model: PathLike | None, given: Mapping[str, Any]) -> Any:
         if task not in _TRAINERS:
             raise ValueError(unknown("task", task, _TRAINERS))
-        run = runs.latest(task) if model is None else Path(model).expanduser().absolute()
+        found = model or runs.latest(task, given.get("project"), given.get("name"))
+        run = Path(found).expanduser().absolute()
         run = run if run.is_dir() else run.parent.parent
         record, args = training.resumed_arguments(run)
         if record.get("task") != task:
             raise ValueError(f"{run} is a {record.get('task')} run, not a {task} run.")
+        described = descriptions.plan(descriptions.resolve(run / runs.DESCRIPTION))
+        if given and described != descriptions.plan(self.model.architecture.options["description"]):
+            raise ValueError(f"{run} trains another network. Resume it with resume({task!r}).")
         changed = training.with_changes(args, given)
         if training.is_finished(run):
             warn(f"The run in {run} has finished, so nothing was trained. Its best is loaded.")
-            quiet = {"callbacks": None, "checkpoint_dir": None, "resume": False}
-            return self._finish(run, _TRAINERS[task]().load(run / runs.CHECKPOINTS, **quiet))
+            trainer = _TRAINERS[task]().load(run / runs.CHECKPOINTS, **training.DETACHED)
+            return self._finish(run, trainer)
         job = training.Job(_TRAINERS[task], task, changed)
-        job.train(run, record["model"])
+        job.resume(run, record["model"])
         return self._finish(run, job.estimator)
 
     def _estimator(self, args: Mapping[str, Any], names: list[Any] | None = None) -> Any:
@@ -306,9 +330,10 @@ class YOLO:
 
     def _resolved(self, given: Mapping[str, Any], method: str, *used: str) -> dict[str, Any]:
         of_objects = ("iou", "max_det", *["conf"] * (method == "predict"))
+        used += () if method == "export" else ("batch", "device")
         used += () if self._task(method) == "classify" or method == "export" else of_objects
         usual = {"imgsz": list(self.model.architecture.input_shape[1:])}
-        return arguments.resolve({**usual, **given}, (*_RUNNING, *used), method)
+        return arguments.resolve({**usual, **given}, ("imgsz", "verbose", *used), method)
 
     def val(self, data: PathLike | None = None, **kwargs: Any) -> dict[str, Any]:
         """Score the network on a split.
@@ -332,11 +357,11 @@ class YOLO:
         """
         if kwargs.get("conf") == 0.001:  # what scoring uses
             del kwargs["conf"]
-        args = self._resolved(kwargs, "val", "split", "plots", "workers")
+        args = self._resolved(kwargs, "val", "split")
         data = data or (self.ckpt["train_args"].get("data") if self.ckpt else None)
-        if not data:
+        if not is_path(data):
             raise ValueError("val needs data: a data YAML, or for a classifier a folder.")
-        X, y, listed = sources.labelled(os.fspath(data), args["split"], self._task("val"))
+        X, y, listed = sources.labelled(str(data), args["split"], self._task("val"))
         own, names = [str(name) for name in self.names.values()], listed.tolist()
         if set(own) & set(map(str, names)):
             spelt = {str(name): name for name in names}
@@ -414,6 +439,8 @@ class YOLO:
         args = self._resolved(kwargs, "export", "format")
         if args["format"] not in _FORMATS:
             raise ValueError(unknown("format", args["format"], _FORMATS))
+        if path and "format" in kwargs and Path(path).suffix != _FORMATS[args["format"]]:
+            raise ValueError(f"{path} does not end in .{args['format']}. Leave format out.")
         return self._estimator(args).export(
             path or self._source.with_suffix(_FORMATS[args["format"]])
         )

@@ -6,7 +6,8 @@ import csv
 import importlib.util
 import io
 import itertools
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -28,24 +29,31 @@ LAST, BEST, START, DESCRIPTION = (
 
 
 def new_folder(args: Mapping[str, Any], task: str, mode: str) -> Path:
-    """Create ``runs/<task>/<mode>``, or the first free one with a number."""
+    """Create ``runs/<task>/<mode>``, or the first free one with a number.
+
+    Even ``exist_ok`` does not write over a run of another program.
+    """
     parent, name = Path(args["project"] or f"runs/{task}").expanduser(), args["name"] or mode
     for number in itertools.count(1):
         folder = parent / f"{name}{number if number > 1 else ''}"
+        foreign = (folder / ARGS).exists() and not (folder / CHECKPOINTS).exists()
         try:
-            folder.mkdir(parents=True, exist_ok=args["exist_ok"])
+            folder.mkdir(parents=True, exist_ok=args["exist_ok"] and not foreign)
         except FileExistsError:
             continue
         break
     return folder.absolute()
 
 
-def latest(task: str) -> Path:
-    """Give the task's training run that was written to last."""
-    folders = [file.parent for file in Path("runs", task).glob(f"*/{ARGS}")]
+def latest(task: str, project: Any = None, name: Any = None) -> Path:
+    """Give the training run that was written to last, of those with this project and name."""
+    parent = Path(project or f"runs/{task}").expanduser()
+    wanted = re.compile(rf"{re.escape(str(name))}\d*" if name else ".*")
+    folders = [file.parent for file in parent.glob(f"*/{ARGS}")]
+    folders = [f for f in folders if wanted.fullmatch(f.name) and (f / CHECKPOINTS).is_dir()]
     if not folders:
         raise FileNotFoundError(
-            f"There is no run in {Path('runs', task).absolute()}. For one in another project, "
+            f"There is no run in {parent.absolute()}. For one in another project, "
             "pass model='<run>/weights/last.pt'."
         )
     return max(folders, key=lambda f: max(p.stat().st_mtime_ns for p in f.iterdir())).absolute()
@@ -67,6 +75,11 @@ class Recorder(Callback):
     folder: Path
     args: Mapping[str, Any]
     names: Sequence[Any]
+    begin: Callable[[], None] | None = None
+
+    def on_fit_start(self, run: Run) -> None:
+        if self.begin is not None:
+            self.begin()
 
     def on_epoch_end(self, run: Run) -> None:
         ema, validation = (
@@ -75,10 +88,12 @@ class Recorder(Callback):
         assert isinstance(ema, Ema) and isinstance(validation, Validation)
         weights, model = {**run.model.state_dict(), **ema.average}, run.model
         assert isinstance(model.architecture, Architecture)
+        held = weight_files.WeightFile(weights, model.architecture, list(self.names))
         best = not self.args["val"] or validation.best_epoch == run.epoch
         for name in (BEST, LAST) if best else (LAST,):
-            more = {"train_args": dict(self.args), "epoch": run.epoch}
-            weight_files.write(self.folder / name, model.architecture, weights, self.names, **more)
+            weight_files.write(
+                self.folder / name, held, train_args=dict(self.args), epoch=run.epoch
+            )
         table = io.StringIO()
         writer = csv.DictWriter(table, list(run.history[-1]), lineterminator="\n")
         writer.writeheader()

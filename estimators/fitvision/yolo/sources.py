@@ -37,7 +37,11 @@ def labelled(data: str, split: str, task: str) -> tuple[np.ndarray, np.ndarray, 
 def pictures(source: Any) -> list[Any]:
     """List the pictures in a file, a folder, a glob, an array or a sequence of those."""
     if isinstance(source, list | tuple) or getattr(source, "ndim", None) in (1, 4):
+        if not len(source):
+            raise ValueError("source holds no pictures.")
         return [picture for item in source for picture in pictures(item)]
+    if isinstance(source, int):
+        raise ValueError(f"source={source} names a camera. Give pictures, or their files.")
     if not is_path(source):
         return [source]
     path = Path(source).expanduser()

@@ -2,16 +2,24 @@
 
 from __future__ import annotations
 
+import functools
 import os
-from collections.abc import Mapping, Sequence
+import shutil
+import tempfile
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 from fitvision._estimators.trainable import Trainable
 from fitvision.checkpoint import folder, rotation
+from fitvision.checkpoint.journal import replace_file
 from fitvision.datasets.documents import read_yaml
-from fitvision.nets import BuiltIn, weight_files
+from fitvision.nets import weight_files
+from fitvision.nets.weight_files import WeightFile
 from fitvision.yolo import arguments, runs, sources, translation
+
+# The trainer's parameters once it is done, so that a clone of it writes nothing into the run.
+DETACHED: dict[str, Any] = {"callbacks": None, "checkpoint_dir": None, "resume": False}
 
 
 def read_arguments(path: Path) -> dict[str, Any]:
@@ -19,14 +27,15 @@ def read_arguments(path: Path) -> dict[str, Any]:
     content = read_yaml(path)
     if not isinstance(content, dict):
         raise ValueError(f"{path} must hold lines of `argument: value`.")
-    return content
+    return {"mode": "train", **content}
 
 
 def with_changes(args: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
     """Apply what is given on resuming: where the data is, and where and how visibly it runs."""
     wanted = arguments.resolve({**args, **given, "resume": False}, arguments.TRAINING, "train")
-    free = ("data", "device", "workers", "cache", "verbose", "plots", "resume")
-    if fixed := [name for name in args if name not in free and wanted[name] != args[name]]:
+    free = ("data", "device", "workers", "cache", "verbose", "plots")
+    of_folder = ("resume", "project", "name", "exist_ok")
+    if fixed := [name for name in args if name not in free + of_folder and wanted[name] != args[name]]:
         raise ValueError(
             f"A resumed run keeps its arguments, so {', '.join(fixed)} cannot change. To train "
             "with others, load its weights and call train without resume."
@@ -52,35 +61,48 @@ class Job:
         self.estimator = kind(**translation.parameters(args, task, len(self.X), len(self.names)))
         self.estimator._check_parameters()
 
-    def start(self, net: BuiltIn, names: Sequence[Any] | None) -> Path:
-        """Train in a new folder. ``names`` are those of trained weights; else it starts anew."""
+    def start(self, description: Mapping[str, Any], weights: WeightFile | None) -> Path:
+        """Train in a new folder. Nothing is left there, or replaced, unless the set-up succeeds."""
         run = runs.new_folder(self.args, self.task, "train")
-        if names is None:
-            runs.write_yaml(run / runs.DESCRIPTION, net.architecture.options["description"])
-        else:
-            weight_files.write(run / runs.START, net.architecture, net.state_dict(), names)
-        model = runs.DESCRIPTION if names is None else runs.START
-        record = {"task": self.task, "mode": "train", "model": model}
-        # So that a kill before the first epoch leaves nothing of an earlier run to resume.
-        rotation.Checkpoints(run / runs.CHECKPOINTS).set_aside()
-        runs.write_yaml(run / runs.ARGS, {**record, **self.args})
-        self.train(run, model)
+        was_empty, model = not any(run.iterdir()), runs.START if weights else runs.DESCRIPTION
+        with tempfile.TemporaryDirectory() as staging:
+            runs.write_yaml(Path(staging, runs.DESCRIPTION), description)
+            if weights:
+                weight_files.write(Path(staging, runs.START), weights)
+
+            def begin() -> None:
+                for name in {runs.DESCRIPTION, model}:
+                    replace_file(
+                        run / name, functools.partial(shutil.copyfile, Path(staging, name))
+                    )
+                record = {"task": self.task, "mode": "train", "model": model}
+                runs.write_yaml(run / runs.ARGS, {**record, **self.args})
+                self._start_from(run, model)
+
+            self._start_from(Path(staging), model)
+            try:
+                self._train(run, begin, resume=False)
+            finally:
+                if was_empty and not (run / runs.ARGS).exists():
+                    shutil.rmtree(run)
         return run
 
-    def train(self, run: Path, model: str) -> None:
+    def resume(self, run: Path, model: str) -> None:
         """Train from the run's checkpoint, or if it has none from its ``model``."""
-        start = {"model": run / runs.DESCRIPTION, "pretrained": False}
-        recorder = runs.Recorder(run, {"task": self.task, **self.args}, self.names.tolist())
-        self.estimator.set_params(
-            **(start if model == runs.DESCRIPTION else {"pretrained": run / runs.START}),
-            callbacks=[recorder],
-            checkpoint_dir=run / runs.CHECKPOINTS,
-            resume=True,
-        )
+        self._start_from(run, model)
+        self._train(run, None, resume=True)
+
+    def _start_from(self, place: Path, model: str) -> None:
+        pretrained = model == runs.START and place / runs.START
+        self.estimator.set_params(model=place / runs.DESCRIPTION, pretrained=pretrained)
+
+    def _train(self, run: Path, begin: Callable[[], None] | None, *, resume: bool) -> None:
+        recorder = runs.Recorder(run, {"task": self.task, **self.args}, self.names.tolist(), begin)
+        saving = {"checkpoint_dir": run / runs.CHECKPOINTS, "resume": resume}
+        self.estimator.set_params(callbacks=[recorder], **saving)
         declared = None if self.task == "classify" else self.names
         self.estimator._fit(self.X, self.y, None, *self.held, classes=declared)
-        # A clone of the estimator must not write into this run.
-        self.estimator.set_params(callbacks=None, checkpoint_dir=None, resume=False)
+        self.estimator.set_params(**DETACHED)
         if self.args["plots"]:
             runs.draw_curves(run, self.estimator.history_)
 

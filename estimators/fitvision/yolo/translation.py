@@ -33,7 +33,9 @@ def device(value: Any) -> str:
     value = value[0] if isinstance(value, list) and len(value) == 1 else value
     if isinstance(value, list) or "," in str(value):
         raise ValueError(f"device={value!r} names several devices. Give one.")
-    return "auto" if value is None else f"cuda:{value}" if isinstance(value, int) else str(value)
+    return (
+        "auto" if value in (None, -1) else f"cuda:{value}" if isinstance(value, int) else str(value)
+    )
 
 
 def batch_size(value: Any) -> int | str:
@@ -130,6 +132,8 @@ def _descent(args: Mapping[str, Any], task: str, n: int, n_classes: int) -> dict
 
 def parameters(args: Mapping[str, Any], task: str, n: int, n_classes: int) -> dict[str, Any]:
     """Give the parameters for training on ``n`` pictures."""
+    if args["time"]:  # which overrules epochs, so shares of the run are those of a usual one
+        args = {**args, "epochs": DEFAULTS["epochs"]}
     return {
         "epochs": _ENDLESS if args["time"] else args["epochs"],
         "max_time": 3600 * args["time"] if args["time"] else None,
