@@ -74,44 +74,55 @@ def ours(load: Workload, data: Path, work: Path, parameters: dict[str, Any]) -> 
     }
 
 
-def defaults(load: Workload, data: Path, work: Path) -> None:
+def defaults(load: Workload, data: Path, work: Path, parts: int = 3) -> None:
     """The defaults, in a third of the peer's time."""
     theirs = alone(peer, load, data, work)
     report(f"{load.name}, Ultralytics", **theirs)
-    limit = {"max_time": theirs["seconds"] / 3}
+    limit = {"max_time": theirs["seconds"] / parts}
     report(f"{load.name}, defaults", **limit, **alone(ours, load, data, work, limit))
+
+
+def hurried(load: Workload, data: Path, work: Path) -> None:
+    """The defaults, in a sixth of the peer's time."""
+    defaults(load, data, work, 6)
 
 
 def scratch(load: Workload, data: Path, work: Path) -> None:
     """The peer's network, size, batch and epochs."""
     same = {"image_size": SIZE, "batch_size": BATCH, "epochs": load.peer_epochs}
     figures = alone(ours, load, data, work, {"model": Path(load.peer_model).stem, **same})
-    ratio = figures["images_per_second"] / train_peer(load, data, work)["images_per_second"]
-    report(f"{load.name}, from scratch", **figures, speed_ratio=ratio)
+    report(f"{load.name}, from scratch", **figures)
+
+
+def pace(load: Workload, data: Path, work: Path) -> None:
+    """Training images a second over two epochs, taking turns so that both meet the same noise."""
+    same = {"model": Path(load.peer_model).stem, "image_size": SIZE, "batch_size": BATCH}
+    same.update(epochs=2, augment=["mosaic", "affine", "colour", "flip"])
+    for _ in range(2):
+        with tempfile.TemporaryDirectory() as folder:
+            theirs = alone(train_peer, load._replace(peer_epochs=2), data, Path(folder))
+            own = alone(ours, load, data, Path(folder), same)
+        speeds = own["images_per_second"], theirs["images_per_second"]
+        report(f"{load.name}, pace", ours=speeds[0], peer=speeds[1], ratio=speeds[0] / speeds[1])
 
 
 def _prediction_speed(load: Workload, data: Path, work: Path, batch: int | None) -> float:
-    weights, X = train_peer(load, data, work)["weights"], load.read(data, "val")[0]
+    weights, X = train_peer(load, data, work)["weights"], load.read(data, "train")[0]
     if batch is None:
         model, source, settings = YOLO(weights), X, {}
     else:  # given a list, it would make one batch of all, so it gets a file that lists them
-        model, source = peer_class(work)(weights), work / load.name / "val.txt"
+        model, source = peer_class(work)(weights), work / load.name / "pictures.txt"
         settings = {"batch": batch, "verbose": False}
         source.write_text("\n".join(X))
-    times = [timed(lambda: model.predict(source, imgsz=SIZE, **settings)) for _ in range(4)]
-    return len(X) / statistics.median(times[1:])
+    model.predict(X[0], imgsz=SIZE, **settings)
+    return len(X) / timed(lambda: model.predict(source, imgsz=SIZE, **settings))
 
 
 def predict(load: Workload, data: Path, work: Path) -> None:
-    """Images a second from files, with the peer's weights on both sides."""
-    own, *theirs = (alone(_prediction_speed, load, data, work, batch) for batch in (None, 1, 8))
-    report(
-        f"{load.name}, predict",
-        ours=own,
-        peer_by_1=theirs[0],
-        peer_by_8=theirs[1],
-        ratio=own / max(theirs),
-    )
+    """Images a second from files, with the peer's weights on both sides, taking turns."""
+    for _ in range(3):
+        own, by_1, by_8 = (alone(_prediction_speed, load, data, work, n) for n in (None, 1, 8))
+        report(f"{load.name}, predict", ours=own, peer_by_1=by_1, peer_by_8=by_8)
 
 
 def yunet(load: Workload, data: Path, work: Path) -> None:
@@ -166,7 +177,7 @@ def memory(load: Workload, data: Path, work: Path) -> None:
 
 
 if __name__ == "__main__":
-    jobs = {job.__name__: job for job in (defaults, scratch, predict, yunet, memory)}
+    jobs = {job.__name__: job for job in (defaults, hurried, scratch, pace, predict, yunet, memory)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("job", choices=jobs)
     parser.add_argument("workload", choices=WORKLOADS, nargs="?", default="bccd")

@@ -325,3 +325,20 @@ def test_validation_needs_objects_and_a_split_gets_some():
         finder().fit(X, Y, X_val=X[:2], y_val=[{}, {}])
     fitted = finder(epochs=1, validation_fraction=0.5).fit(X, [*Y[:3], *[{}] * 5])
     assert fitted.best_score_ >= 0
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+@pytest.mark.parametrize(
+    ("kind", "parameters"),
+    [
+        *((kind, {}) for kind in HEADS),
+        (PoseEstimator, {"model": "yunet-s"}),
+        (Detector, {"model": tiny_backbone, "freeze": True}),
+    ],
+)
+def test_cuda_trains_and_predicts_as_the_cpu_does(kind, parameters):
+    settings = {"device": "cuda", "precision": "auto", "augment": EVERYTHING, "epochs": 10}
+    fitted = finder(kind, **settings, **parameters).fit(X, Y, X_val=X, y_val=Y)
+    assert fitted.history_[-1]["loss"] < fitted.history_[0]["loss"]
+    score = fitted.score(X, Y)
+    assert fitted.set_params(device="cpu").score(X, Y) == pytest.approx(score, abs=0.02)

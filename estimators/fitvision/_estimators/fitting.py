@@ -207,7 +207,8 @@ class Fit(ABC):
 
     def _kind(self) -> str:
         """Name the situation, as :class:`recipes.Situation` does."""
-        return "tune" if self.estimator.pretrained_ else "custom"
+        est = self.estimator
+        return "tune" if est.pretrained_ or est.pretrained is True else "custom"
 
     @abstractmethod
     def _recipe(self, given: Labelled) -> recipes.Recipe:

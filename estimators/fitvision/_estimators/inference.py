@@ -20,6 +20,7 @@ from fitvision.datasets.stores import Placement
 from fitvision.engine.allocator import memory_reused
 from fitvision.engine.runtime import Runtime
 from fitvision.nets import BuiltIn
+from fitvision.nets.object_nets import ObjectNet
 from fitvision.tasks.outputs import as_matrix
 
 FUSE_FROM = 32  # samples; for fewer, making the fused copy takes longer than it saves
@@ -51,11 +52,14 @@ def _prepared(
     weight = next(model.parameters(), x)
     if model.training or (weight.device, weight.dtype) != (runtime.device, runtime.dtype):
         model = runtime.place(copied(model)).eval()
+    example = x[:1]
+    if isinstance(model, ObjectNet) and model.takes_any_size:
+        example = example[..., : model.multiple, : model.multiple]
     for channels_last in (True, False) if tune else ():
         fast = Runtime(runtime.device, runtime.precision, channels_last)
         # A user's forward may call .view, or read an attribute of a layer that fusion removes.
         with suppress(Exception):
-            fused = fast.place(fuse_model(copied(model), runtime.arrange(x[:1])))
+            fused = fast.place(fuse_model(copied(model), runtime.arrange(example)))
             if not isinstance(model, BuiltIn):
                 found = as_matrix(fast.forward(fused, x[:2]))
                 expected = as_matrix(runtime.forward(model, x[:2]))

@@ -71,7 +71,7 @@ class SampleFit(Fit):
             return "head"
         if isinstance(model, BuiltIn) and model.architecture.name in OWN_NAMES:
             return model.architecture.name
-        return "tune" if est.pretrained_ or est.pretrained is True else "custom"
+        return super()._kind()
 
     def _recipe(self, given: Labelled) -> recipes.Recipe:
         est, n = self.estimator, len(self.data.train)

@@ -12,6 +12,7 @@ from numbers import Real
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.random import Generator
 from torch import Tensor
 from torch.nn import functional as F
@@ -125,7 +126,9 @@ class ObjectAugmentation:
         maps = _translations(places) @ self._distortions(draws, n) @ _translations(-pivots)
         to_sheet = np.linalg.inv(maps @ _from_unit_square(sheets.shape[3], sheets.shape[2]))
         theta = on_device_of(images, (to_sheet @ _from_unit_square(width, height))[:, :2])
-        grid = F.affine_grid(theta, list(images.shape), align_corners=False)
+        x, y = (on_device_of(images, (2 * np.arange(side) + 1) / side - 1) for side in size)
+        across = x[:, None] * theta[:, None, :, 0] + theta[:, None, :, 2]
+        grid = across[:, None] + (y[:, None] * theta[:, None, :, 1])[:, :, None]  # as affine_grid's
         images = F.grid_sample(sheets, grid, align_corners=False).add_(GREY / 255)
         by_object = (maps[targets] @ _translations(offsets))[tiles.images]
         tiles = replace(tiles, images=targets[tiles.images], windows=np.tile([0, 0, *size], (n, 1)))
@@ -165,9 +168,9 @@ class ObjectAugmentation:
             turned = np.cos(angle) * (np.eye(3) - grey) + np.sin(angle) * across
             matrices = (grey + saturation * turned) @ matrices
         # Values outside 0 to 1 are not 8-bit pixels, and keep their range.
-        low, high = images.amin().clamp(max=0), images.amax().clamp(min=1)
+        low, high = torch.aminmax(images)
         mixed = on_device_of(images, matrices) @ images.flatten(2)
-        return mixed.clamp_(low, high).view(images.shape)
+        return mixed.clamp_(low.clamp(max=0), high.clamp(min=1)).view(images.shape)
 
 
 def _pasted(

@@ -66,7 +66,11 @@ class Pictures:
     def read(self, index: int, spec: InputSpec, seed: int) -> np.ndarray:
         """Give (H, W, C) pixels that fit ``spec``: uint8, or float32 already divided."""
         frame = self.frame(index, spec) if spec.framing == "pad" else None
-        pixels = self._raw(index, frame.scaled if frame else spec.size, seed)
+        size = frame.scaled if frame else spec.size
+        if frame and not any(side % 8 for side in frame.original):
+            # A JPEG of whole blocks shrinks with nothing cut off, so it may go all the way.
+            size = -(-size[0] // 2), -(-size[1] // 2)
+        pixels = self._raw(index, size, seed)
         if pixels.dtype != np.uint8:
             if not np.isfinite(pixels).all():
                 raise self._problem(index, None, ValueError("it contains NaN or infinity"))

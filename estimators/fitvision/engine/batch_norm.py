@@ -39,9 +39,13 @@ def lone_sample_allowed(model: nn.Module) -> Iterator[None]:
 class QuickStatistics(Callback):
     """Lets new layers' running statistics leave their initial values within a few steps."""
 
+    @staticmethod
+    def _batches(run: Run) -> int:
+        return (run.epoch - run.first_epoch) * len(run.source) + run.batch
+
     def on_fit_start(self, run: Run) -> None:
         self._layers = [
-            (layer, layer.momentum, int(layer.num_batches_tracked) - run.step * run.accumulate)
+            (layer, layer.momentum, int(layer.num_batches_tracked) - self._batches(run))
             for layer in run.model.modules()
             if isinstance(layer, _BatchNorm)
             and layer.momentum
@@ -51,7 +55,7 @@ class QuickStatistics(Callback):
 
     def on_step_end(self, run: Run) -> None:
         for layer, usual, earlier in self._layers:
-            layer.momentum = max(usual, 4 / (4 + max(earlier, 0) + run.step * run.accumulate))
+            layer.momentum = max(usual, 4 / (4 + max(earlier, 0) + self._batches(run)))
 
     def on_fit_end(self, run: Run) -> None:
         for layer, usual, _ in self._layers:

@@ -87,7 +87,7 @@ class Evaluation:
             overlaps, areas = similarity.of_keypoints(found, truth, self.sigmas)
             if truth.keypoints is not None:
                 ignored |= ~(truth.keypoints[..., 2] > 0).any(1)
-                self._note_errors(truth[~ignored[0]], found, scores[order])
+                self._note_errors(truth[~ignored[0]], found)
         else:
             measure = similarity.of_boxes if self.kind == "boxes" else similarity.of_masks
             overlaps, areas = measure(found, truth)
@@ -97,7 +97,7 @@ class Evaluation:
         misses = (matches < 0) & ~_outside(areas)[:, None]
         return _Outcome(scores[order], hits, misses, counts.sum(1))
 
-    def _note_errors(self, truth: Instances, found: Instances, scores: np.ndarray) -> None:
+    def _note_errors(self, truth: Instances, found: Instances) -> None:
         """Pair objects by their boxes, since pairing them by their points would hide errors."""
         assert truth.keypoints is not None
         self.n_keypoints = max(self.n_keypoints, truth.keypoints.shape[1])

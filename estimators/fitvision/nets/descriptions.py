@@ -99,6 +99,8 @@ def resolve(model: Any) -> dict[str, Any]:
 
 
 def _number(value: Any, what: str, least: float, most: float) -> float:
+    if value is None:
+        raise ValueError(f"{what} is missing")
     try:
         number = float(value)
     except (TypeError, ValueError, OverflowError):

@@ -35,7 +35,9 @@ def with_changes(args: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str,
     wanted = arguments.resolve({**args, **given, "resume": False}, arguments.TRAINING, "train")
     free = ("data", "device", "workers", "cache", "verbose", "plots")
     of_folder = ("resume", "project", "name", "exist_ok")
-    if fixed := [name for name in args if name not in free + of_folder and wanted[name] != args[name]]:
+    if fixed := [
+        name for name in args if name not in free + of_folder and wanted[name] != args[name]
+    ]:
         raise ValueError(
             f"A resumed run keeps its arguments, so {', '.join(fixed)} cannot change. To train "
             "with others, load its weights and call train without resume."
