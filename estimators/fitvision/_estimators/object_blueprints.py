@@ -22,7 +22,7 @@ from fitvision.nets.weight_files import WeightFile
 
 DEFAULT_BACKBONE = "resnet18.a1_in1k"
 _LEAST_SIDE, _MOST_SIDE = 256, 640  # of a square with the input's area
-_SMALL_OBJECT = 16  # pixels; all but a twentieth of the objects should be larger
+_SMALL_OBJECT = 26  # pixels; all but a twentieth of the objects should be larger
 
 
 @dataclass(frozen=True)

@@ -37,7 +37,7 @@ _GENTLE = {"scale": 0.25, "translate": 0.1, "saturation": 0.3, "brightness": 0.2
 _SMALL_SET = 1000  # pictures; on fewer, a frozen backbone and small batches learn soonest
 _FEW_WEIGHTS = 2e6  # as in YuNet, or in a pyramid and a head; these take a higher rate
 _USES = 3  # epochs for each view, when the backbone is frozen
-_MANY_EPOCHS = 30  # in fewer, mosaics cost more than they bring
+_MANY_EPOCHS = 30  # mosaics are for runs this long, in which more than the head trains
 
 
 def _rates(optimizer: str, *, few_weights: bool) -> tuple[float, float]:
@@ -80,7 +80,8 @@ class ObjectFit(Fit):
         usual = (20 if est.pretrained_ else 60) * math.sqrt(200 / n)
         epochs = recipes.length(parameters, round(min(max(usual, 10), 300)))
         affordable = self.clock.remaining() / max(3 * self.forward_seconds * n, 1e-9)
-        automatic = _USUAL if min(epochs, affordable) >= _MANY_EPOCHS else _GENTLE
+        long = min(epochs, affordable) >= _MANY_EPOCHS and est.freeze_ < len(self.stages)
+        automatic = _USUAL if long else _GENTLE
         strengths = object_augment.parse(recipes.given(parameters, "augment", automatic))
         flips = strengths.keys() & {"flip", "flip_vertical"}
         if flips and est._task_name == "pose" and est._mirroring() is None:

@@ -55,7 +55,7 @@ _PARAMETERS = """model : str, path, dict, torch.nn.Module or callable, default="
         The most objects in a picture.
     augment : "auto", None, list of str or dict, default="auto"
         Any of "mosaic", "affine", "colour" and "flip", or strengths such as ``{"flip": 0.5,
-        "degrees": 10}``. "auto" uses all four in a run of 30 epochs, and less in a shorter one.
+        "degrees": 10}``. "auto" uses all four if the backbone trains for 30 epochs, and else less.
     loss_gains : dict, optional
         Weights that replace the usual ones, such as ``{"box": 7.5, "cls": 0.5}``.
     ema : bool or float, default=True
