@@ -91,19 +91,8 @@ def scratch(load: Workload, data: Path, work: Path) -> None:
     """The peer's network, size, batch and epochs."""
     same = {"image_size": SIZE, "batch_size": BATCH, "epochs": load.peer_epochs}
     figures = alone(ours, load, data, work, {"model": Path(load.peer_model).stem, **same})
-    report(f"{load.name}, from scratch", **figures)
-
-
-def pace(load: Workload, data: Path, work: Path) -> None:
-    """Training images a second over two epochs, taking turns so that both meet the same noise."""
-    same = {"model": Path(load.peer_model).stem, "image_size": SIZE, "batch_size": BATCH}
-    same.update(epochs=2, augment=["mosaic", "affine", "colour", "flip"])
-    for _ in range(2):
-        with tempfile.TemporaryDirectory() as folder:
-            theirs = alone(train_peer, load._replace(peer_epochs=2), data, Path(folder))
-            own = alone(ours, load, data, Path(folder), same)
-        speeds = own["images_per_second"], theirs["images_per_second"]
-        report(f"{load.name}, pace", ours=speeds[0], peer=speeds[1], ratio=speeds[0] / speeds[1])
+    ratio = figures["images_per_second"] / train_peer(load, data, work)["images_per_second"]
+    report(f"{load.name}, from scratch", **figures, speed_ratio=ratio)
 
 
 def _prediction_speed(load: Workload, data: Path, work: Path, batch: int | None) -> float:
@@ -177,7 +166,7 @@ def memory(load: Workload, data: Path, work: Path) -> None:
 
 
 if __name__ == "__main__":
-    jobs = {job.__name__: job for job in (defaults, hurried, scratch, pace, predict, yunet, memory)}
+    jobs = {job.__name__: job for job in (defaults, hurried, scratch, predict, yunet, memory)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("job", choices=jobs)
     parser.add_argument("workload", choices=WORKLOADS, nargs="?", default="bccd")
