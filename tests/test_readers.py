@@ -144,7 +144,7 @@ def idx(array, code=8):
 
 def test_idx_plain_or_gzipped_whatever_the_name(tmp_path):
     images, labels = np.arange(24, dtype=">i2").reshape(2, 3, 4), np.array([9, 1], np.uint8)
-    (tmp_path / "x").write_bytes(gzip.compress(idx(images, 0x0B)))
+    (tmp_path / "x").write_bytes(gzip.compress(mtime=0, data=idx(images, 0x0B)))
     (tmp_path / "y.gz").write_bytes(idx(labels))
     X, y = load_idx(tmp_path / "x", tmp_path / "y.gz")
     assert (images == X).all() and X.dtype.isnative and y.tolist() == [9, 1]
@@ -158,7 +158,7 @@ def test_idx_plain_or_gzipped_whatever_the_name(tmp_path):
         (b"<html>", "does not start"),
         (idx(np.zeros((2, 3), np.uint8))[:-1], "only 5"),
         (idx(np.zeros((2, 3), np.uint8)) + b"x", "has more"),
-        (gzip.compress(idx(np.zeros((2, 3), np.uint8)))[:-9], "ended"),
+        (gzip.compress(mtime=0, data=idx(np.zeros((2, 3), np.uint8)))[:-9], "ended"),
         (b"\0\0\x08\x03" + b"\xff" * 12, "over the limit"),
         (idx(np.zeros((3, 3), np.uint8)), "3 images.*2 labels"),
     ],
