@@ -5,8 +5,8 @@ from __future__ import annotations
 import argparse
 import contextlib
 import copy
+import functools
 import io
-import statistics
 import tempfile
 import time
 from pathlib import Path
@@ -115,25 +115,29 @@ def predict(load: Workload, data: Path, work: Path) -> None:
 
 
 def yunet(load: Workload, data: Path, work: Path) -> None:
-    """YuNet beside the peer's network: AP in the peer's epochs, size, latency, and overfitting."""
-    same = {"image_size": SIZE, "epochs": load.peer_epochs}
-    report(f"{load.name}, YuNet", **alone(ours, load, data, work, {"model": "yunet-n", **same}))
+    """YuNet's AP in a sixth of the peer's time, and on four pictures that it was trained on."""
+    limit = {"max_time": train_peer(load, data, work)["seconds"] / 6}
+    report(f"{load.name}, YuNet", **alone(ours, load, data, work, {"model": "yunet-n", **limit}))
     X, y = (part[:4] for part in load.read(data, "train"))
-    picture = np.asarray(Image.open(X[0]).resize((SIZE, SIZE)))
-    for name in ("yunet-n", Path(load.peer_model).stem):
-        model = KINDS[load.kind](name, epochs=1, image_size=SIZE, verbose=0).fit(X, y)
-        network = fuse_model(copy.deepcopy(model.model_), x := torch.zeros(1, 3, SIZE, SIZE))
-        network, x = (part.to(memory_format=torch.channels_last) for part in (network, x))
-        with torch.no_grad():
-            alone_ms = 1000 * statistics.median(timed(network, x) for _ in range(50))
-        report(
-            name,
-            weights=sum(p.numel() for p in model.model_.parameters()),
-            network_ms=alone_ms,
-            predict_ms=1000 * statistics.median(timed(model.predict, [picture]) for _ in range(50)),
-        )
     model = KINDS[load.kind]("yunet-n", epochs=200, augment=None, **SCORED).fit(X, y)
     report("YuNet on its 4 training pictures", AP=model.score(X, y))
+
+
+def latency(load: Workload, data: Path, work: Path) -> None:
+    """The size of YuNet and of the peer's network, and their median times on one picture."""
+    X, y = (part[:4] for part in load.read(data, "train"))
+    picture = np.asarray(Image.open(X[0]).resize((SIZE, SIZE)))
+    x = torch.zeros(1, 3, SIZE, SIZE).to(memory_format=torch.channels_last)
+    jobs = {}
+    for name in ("yunet-n", Path(load.peer_model).stem):
+        model = KINDS[load.kind](name, epochs=1, image_size=SIZE, conf=0.9, verbose=0).fit(X, y)
+        report(name, weights=sum(p.numel() for p in model.model_.parameters()))
+        fused = fuse_model(copy.deepcopy(model.model_), x).to(memory_format=torch.channels_last)
+        jobs[f"{name}, fused network"] = functools.partial(fused, x)
+        jobs[f"{name}, predict"] = functools.partial(model.predict, [picture])
+    with torch.no_grad():
+        rounds = [[timed(job) for job in jobs.values()] for _ in range(40)]
+    report("milliseconds", **dict(zip(jobs, 1000 * np.median(rounds, 0), strict=True)))
 
 
 def _large_masks() -> dict[str, float]:
@@ -166,7 +170,9 @@ def memory(load: Workload, data: Path, work: Path) -> None:
 
 
 if __name__ == "__main__":
-    jobs = {job.__name__: job for job in (defaults, hurried, scratch, predict, yunet, memory)}
+    jobs = {
+        job.__name__: job for job in (defaults, hurried, scratch, predict, yunet, latency, memory)
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("job", choices=jobs)
     parser.add_argument("workload", choices=WORKLOADS, nargs="?", default="bccd")

@@ -6,6 +6,7 @@ import itertools
 import math
 from collections.abc import Callable, Generator
 from contextlib import closing, suppress
+from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
@@ -20,6 +21,7 @@ from fitvision.datasets.stores import Placement
 from fitvision.engine.allocator import memory_reused
 from fitvision.engine.runtime import Runtime
 from fitvision.nets import BuiltIn
+from fitvision.nets.built_in import OWN_BACKBONE
 from fitvision.nets.object_nets import ObjectNet
 from fitvision.tasks.outputs import as_matrix
 
@@ -53,8 +55,11 @@ def _prepared(
     if model.training or (weight.device, weight.dtype) != (runtime.device, runtime.dtype):
         model = runtime.place(copied(model)).eval()
     example = x[:1]
-    if isinstance(model, ObjectNet) and model.takes_any_size:
-        example = example[..., : model.multiple, : model.multiple]
+    if isinstance(model, ObjectNet) and model.architecture.name != OWN_BACKBONE:
+        runtime = replace(runtime, channels_last=True)  # which pays even for one picture
+        example = (
+            example[..., : model.multiple, : model.multiple] if model.takes_any_size else example
+        )
     for channels_last in (True, False) if tune else ():
         fast = Runtime(runtime.device, runtime.precision, channels_last)
         # A user's forward may call .view, or read an attribute of a layer that fusion removes.

@@ -40,7 +40,7 @@ class YuNetTask:
 
     GAINS: ClassVar[dict[str, float]] = {
         **{"cls": 1.0, "box": 5.0, "objectness": 1.0},
-        **{"keypoint": 10.0, "visibility": 1.0},
+        **{"keypoint": 10.0, "visibility": 1.0, "distance": 5.0},
     }
 
     def losses(self, outputs: YuNetOutputs, batch: Batch) -> dict[str, Tensor]:
@@ -85,7 +85,7 @@ class YuNetTask:
             points = _points(flat(outputs[3]), corners, strides, len(self.sigmas))
             chosen = matches.of(points.flatten(2)).unflatten(2, points.shape[2:])
             found = keypoint_losses(chosen, keypoints, boxes, live, points.new_tensor(self.sigmas))
-            losses["keypoint"], losses["visibility"], _ = found
+            losses.update(zip(("keypoint", "visibility", "distance"), found, strict=True))
         return {name: self.gains[name] * loss for name, loss in losses.items()}
 
     def decode(self, outputs: YuNetOutputs) -> tuple[Tensor, ...]:
