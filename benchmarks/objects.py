@@ -140,7 +140,7 @@ def latency(load: Workload, data: Path, work: Path) -> None:
     report("milliseconds", **dict(zip(jobs, 1000 * np.median(rounds, 0), strict=True)))
 
 
-def _large_masks() -> dict[str, float]:
+def _large_masks(image_size: Any, scored: int) -> dict[str, Any]:
     draws, size, turn = np.random.default_rng(0), (3000, 4000), np.linspace(0, 2 * np.pi, 40)
     middles = draws.uniform(300, [3700, 2700], (50, 20, 1, 2))
     scenes = middles + draws.uniform(60, 280, middles.shape) * np.c_[np.cos(turn), np.sin(turn)]
@@ -155,18 +155,22 @@ def _large_masks() -> dict[str, float]:
         X = [f"{folder}/{index % 50}.jpg" for index in range(1000)]
         runs = ([masks.run_lengths([o], size) for o in scenes[i % 50]] for i in range(1000))
         y = [Instances(masks=shapes, image_size=size) for shapes in runs]
-        model = Segmenter(epochs=1, **SCORED).fit(X, y)
+        model = Segmenter(image_size=image_size, max_time=100, max_detections=20, verbose=0).fit(
+            X, y
+        )
         trained = memory_mib("VmHWM")
         return {
             "peak_in_fit_mib": trained,
-            "AP": model.score(X, y),
+            "input": model.image_size_,
+            "AP": model.score(X[:scored], y[:scored]),
             "peak_mib": memory_mib("VmHWM"),
         }
 
 
 def memory(load: Workload, data: Path, work: Path) -> None:
     """1,000 generated photos of 12 megapixels with 20 masks each, trained on and scored."""
-    report("large masks", **alone(_large_masks))
+    for image_size, scored in (("auto", 50), ((192, 256), 1000)):
+        report("large masks", scored=scored, **alone(_large_masks, image_size, scored))
 
 
 if __name__ == "__main__":

@@ -36,6 +36,7 @@ _USUAL = {**PRESETS["mosaic"], **PRESETS["affine"], **PRESETS["colour"], **PRESE
 _GENTLE = {"scale": 0.25, "translate": 0.1, "saturation": 0.3, "brightness": 0.2, "flip": 0.5}
 _SMALL_SET = 1000  # pictures; on fewer, a frozen backbone and small batches learn soonest
 _FEW_WEIGHTS = 2e6  # as in YuNet, or in a pyramid and a head; these take a higher rate
+_BATCH_PIXELS = 1 << 20  # which bounds the memory of a step
 _USES = 3  # epochs for each view, when the backbone is frozen
 _MANY_EPOCHS = 30  # mosaics are for runs this long, in which more than the head trains
 
@@ -88,10 +89,13 @@ class ObjectFit(Fit):
             strengths = {name: value for name, value in strengths.items() if name not in flips}
             if est.augment != "auto":
                 warn("Keypoints are never flipped without flip_idx, so augment's flips are off.")
+        affordable_batch = min(max(_BATCH_PIXELS // math.prod(est._spec.size), 4), 16)
         few_weights = sum(p.numel() for p in self._trained()) < _FEW_WEIGHTS
         return recipes.Recipe(
             epochs=epochs,
-            batch_size=int(recipes.given(parameters, "batch_size", 4 if n < _SMALL_SET else 16)),
+            batch_size=int(
+                recipes.given(parameters, "batch_size", 4 if n < _SMALL_SET else affordable_batch)
+            ),
             augment=strengths,
             **recipes.descent(
                 parameters, "muon", functools.partial(_rates, few_weights=few_weights)
