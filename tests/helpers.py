@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 
-from fitvision import Callback, Classifier, Detector, PoseEstimator, Segmenter
+from fitvision import Callback, Classifier, Detector, PoseEstimator, ReIdentifier, Segmenter
 
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs fork and POSIX signals")
 
@@ -117,3 +117,15 @@ def same_objects(first, second, tolerance=0.0):
         and (a.masks is None or (a.masks != b.masks).sum() <= tolerance * a.masks.size)
         for a, b in zip(first, second, strict=True)
     )
+
+
+def individuals(n_identities=6, each=4, size=(32, 16), seed=0):
+    """Noisy pictures in which an identity is two colours, one above the other."""
+    rng = np.random.default_rng(seed)
+    y = np.repeat(np.arange(n_identities), each)
+    colours = rng.integers(30, 226, (n_identities, 2, 1, 3)).repeat(size[0] // 2, 1)
+    return (colours[y] + rng.integers(-30, 30, (len(y), *size, 3))).astype(np.uint8), y
+
+
+def matcher(model=tiny_backbone, **parameters):
+    return quick(model, ReIdentifier, **parameters)

@@ -1,17 +1,26 @@
-"""scikit-learn for deep vision."""
+"""scikit-learn for deep vision.
 
-from fitvision._estimators.classifier import Classifier
-from fitvision._estimators.detector import Detector, Segmenter
-from fitvision._estimators.embedder import Embedder
-from fitvision._estimators.pose_estimator import PoseEstimator
-from fitvision._estimators.recalibration import precise_bn
-from fitvision._estimators.regressor import Regressor
-from fitvision._loading import load
+Names are imported on first use, so that the command line can answer ``--help`` without torch.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from fitvision._version import __version__
-from fitvision.basic_model import BasicModel
-from fitvision.engine.callbacks import Callback
-from fitvision.structures import Instances
-from fitvision.yolo import YOLO
+
+if TYPE_CHECKING:
+    from fitvision._estimators.classifier import Classifier
+    from fitvision._estimators.detector import Detector, Segmenter
+    from fitvision._estimators.embedder import Embedder
+    from fitvision._estimators.pose_estimator import PoseEstimator
+    from fitvision._estimators.recalibration import precise_bn
+    from fitvision._estimators.regressor import Regressor
+    from fitvision._estimators.reidentifier import ReIdentifier
+    from fitvision._loading import load
+    from fitvision.basic_model import BasicModel
+    from fitvision.engine.callbacks import Callback
+    from fitvision.structures import Instances
+    from fitvision.yolo import YOLO
 
 __all__ = [
     "YOLO",
@@ -22,9 +31,44 @@ __all__ = [
     "Embedder",
     "Instances",
     "PoseEstimator",
+    "ReIdentifier",
     "Regressor",
     "Segmenter",
     "__version__",
     "load",
     "precise_bn",
 ]
+
+_HOMES = {
+    "YOLO": "yolo",
+    "BasicModel": "basic_model",
+    "Callback": "engine.callbacks",
+    "Classifier": "_estimators.classifier",
+    "Detector": "_estimators.detector",
+    "Embedder": "_estimators.embedder",
+    "Instances": "structures",
+    "PoseEstimator": "_estimators.pose_estimator",
+    "ReIdentifier": "_estimators.reidentifier",
+    "Regressor": "_estimators.regressor",
+    "Segmenter": "_estimators.detector",
+    "load": "_loading",
+    "precise_bn": "_estimators.recalibration",
+}
+_PACKAGES = (
+    *("basic_model", "checkpoint", "datasets", "metrics", "model_selection", "plotting", "pose"),
+    *("engine", "losses", "nets", "structures", "tasks", "yolo"),
+)
+
+if not TYPE_CHECKING:  # where it would hide misspelt names
+
+    def __getattr__(name: str) -> Any:
+        if name in _PACKAGES:
+            return importlib.import_module(f"fitvision.{name}")
+        if name not in _HOMES:
+            raise AttributeError(f"module 'fitvision' has no attribute {name!r}")
+        globals()[name] = getattr(importlib.import_module(f"fitvision.{_HOMES[name]}"), name)
+        return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__, *_PACKAGES})

@@ -12,6 +12,7 @@ from fitvision._estimators.detector import Detector, Segmenter
 from fitvision._estimators.embedder import Embedder
 from fitvision._estimators.pose_estimator import PoseEstimator
 from fitvision._estimators.regressor import Regressor
+from fitvision._estimators.reidentifier import ReIdentifier
 from fitvision.basic_model import BasicModel
 from fitvision.checkpoint import CheckpointError, rotation
 
@@ -22,6 +23,7 @@ _ESTIMATORS: dict[str, type[Estimator]] = {
     "Detector": Detector,
     "Segmenter": Segmenter,
     "PoseEstimator": PoseEstimator,
+    "ReIdentifier": ReIdentifier,
 }
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -40,12 +40,13 @@ class Estimator(BaseEstimator):
     image_size: int | tuple[int, int] | str | None = "auto"
     layout: str = "auto"
     batch_size: int | str = "auto"
-    device: str | torch.device = "auto"
+    device: str | torch.device | Sequence[int | str | torch.device] = "auto"
     precision: str = "auto"
     random_state: int | np.random.RandomState | None = None
 
     _saved_as: ClassVar[str]
     _output_names: ClassVar[tuple[str, ...]]
+    _gallery_arrays: ClassVar[tuple[str, ...]] = ()  # fitted attributes too large for JSON
 
     def _forget(self) -> None:
         """Drop all that was fitted."""
@@ -119,11 +120,11 @@ class Estimator(BaseEstimator):
         self._check_parameters("layout", "device", "precision", "batch_size")
         return conform(self._samples_to_predict(X), self._spec, "X")
 
-    def _batches(self, samples: Samples) -> inference.Batches:
+    def _batches(self, samples: Samples, spec: InputSpec | None = None) -> inference.Batches:
         """Yield each batch, after the network and the runtime that suit it."""
         runtime = inference.runtime_for(self.model_, resolve_device(self.device), self.precision)
         batch_size = None if isinstance(self.batch_size, str) else int(self.batch_size)
-        return inference.batches(self.model_, samples, self._spec, runtime, batch_size)
+        return inference.batches(self.model_, samples, spec or self._spec, runtime, batch_size)
 
     def _run(self, X: Any, step: Callable[[nn.Module, Runtime, Tensor], Tensor]) -> Tensor:
         """Apply ``step`` to X in batches."""
@@ -133,6 +134,12 @@ class Estimator(BaseEstimator):
     def _decoder(self) -> Callable[[nn.Module, Tensor], Any]:
         """Give the function from a network and scaled inputs to an exported file's results."""
         raise NotImplementedError
+
+    def _gallery_to_save(self) -> dict[str, np.ndarray]:
+        return {}
+
+    def _statistics_changed(self) -> None:
+        """React to new BatchNorm statistics in ``model_``."""
 
     def _metadata(self) -> dict[str, Any]:
         return {
@@ -148,7 +155,8 @@ class Estimator(BaseEstimator):
         Parameters
         ----------
         dir : path
-            Gets ``net.pth``, ``opt.pth`` and ``estimator.json``. It is created if need be.
+            Gets ``net.pth``, ``opt.pth``, ``estimator.json`` and any ``gallery.pth``. It is created
+            if need be.
         strip : bool, default=False
             Save for deployment: float16 weights and no optimizer state.
 

@@ -8,7 +8,7 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -22,7 +22,7 @@ from fitvision.checkpoint.matching import copy_matching
 from fitvision.datasets.pictures import Survey
 from fitvision.datasets.spec import InputSpec
 from fitvision.nets import Architecture, BuiltIn, backbones, build, descriptions, weight_files
-from fitvision.nets.built_in import GRAPH, OWN_NAMES
+from fitvision.nets.built_in import GRAPH, OWN_BACKBONE, OWN_NAMES
 from fitvision.nets.stages import head_of
 
 
@@ -89,6 +89,30 @@ class Blueprint:
             for parameter in net.head.parameters():  # so that its first gradients harm nothing
                 nn.init.zeros_(parameter)
         return net
+
+
+@dataclass(frozen=True)
+class BackboneBlueprint(Blueprint):
+    """A built-in head on a backbone, which may be the user's module."""
+
+    def on_backbone(self, n_outputs: int) -> BuiltIn:
+        """Build the network, with the weights if they are a backbone's."""
+        if isinstance(self.model, str):
+            return self.built_in(n_outputs)
+        own = own_module(self.model, self.shape, n_outputs)
+        if self.weights is not None and not self.whole:
+            copy_matching(self.weights, own, self.source)
+        return build(Architecture(OWN_BACKBONE, self.shape, n_outputs, self.options), backbone=own)
+
+    def scales(self, spec: InputSpec) -> bool:
+        return not isinstance(self.model, str) or super().scales(spec)
+
+    def published(self, pretrained: Any) -> Self:
+        """Add the named backbone's published weights, as far as ``pretrained`` asks for them."""
+        if not pretrained:
+            return self
+        weights = fetched(self.model, self.model if pretrained == "auto" else None)
+        return replace(self, weights=weights, source="the published file", fell_back=not weights)
 
 
 def own_module(model: Any, shape: tuple[int, ...], n_outputs: int) -> nn.Module:

@@ -39,7 +39,7 @@ class Checkpointing(Callback):
 
     def on_step_end(self, run: Run) -> None:
         due = self.every is not None and monotonic() - self._saved_at >= self.every
-        if due or self.signals.received is not None:
+        if run.team.largest(due or self.signals.received is not None)[0]:
             self.on_epoch_end(run)
 
     def on_epoch_end(self, run: Run) -> None:
@@ -56,7 +56,12 @@ class Checkpointing(Callback):
             run.train()
             finish()
         except (KeyboardInterrupt, SystemExit):
-            if run.between_steps and not (run.finished or self.signals.forced):
+            # Several processes can only save together, as they have done if a signal came.
+            if (
+                run.between_steps
+                and run.team.size == 1
+                and not (run.finished or self.signals.forced)
+            ):
                 self.save(run)
             raise
         finally:

@@ -14,7 +14,7 @@ from sklearn.utils.multiclass import check_classification_targets
 
 from fitvision._estimators import identity
 from fitvision._estimators.supervised import Supervised
-from fitvision._estimators.targets import as_targets, as_weights
+from fitvision._estimators.targets import as_targets, as_weights, refuse_mixed_labels
 from fitvision._utils.messages import first_few
 from fitvision.datasets.arrays import from_tensor
 from fitvision.tasks.classification import Classification
@@ -184,14 +184,7 @@ class Classifier(ClassifierMixin, Supervised):
                 )
             return y.astype(int) if y.dtype == object else y
         y = column_or_1d(y, warn=True)
-        if y.dtype == object and len({isinstance(label, str) for label in y}) > 1:
-            row = next(
-                i for i, label in enumerate(y) if isinstance(label, str) != isinstance(y[0], str)
-            )
-            raise ValueError(
-                f"y mixes text and numbers: row 0 has {y[0]!r} and row {row} has {y[row]!r}. "
-                "Use one type."
-            )
+        refuse_mixed_labels(y, "y")
         if y.dtype.kind != "S":
             check_classification_targets(y)
         return y

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any
@@ -92,7 +92,7 @@ ALLOWED: dict[str, tuple[Kind | str | None, ...]] = {
         "auto",
         None,
         *SCHEDULES,
-        _settings(SCHEDULES, warm_up=_BELOW_ONE, final=_UNIT),
+        _settings(SCHEDULES, warm_up=_BELOW_ONE, final=_UNIT, start=_UNIT, hold=_BELOW_ONE),
         _CODE,
     ),
     "criterion": (None, _CODE),
@@ -118,7 +118,17 @@ ALLOWED: dict[str, tuple[Kind | str | None, ...]] = {
     "checkpoint_every": (None, _NOT_NEGATIVE),
     "resume": (_BOOL,),
     "warm_start": (_BOOL,),
-    "device": (_instance("a device or its name", str, torch.device),),
+    "device": (
+        _instance("a device or its name", str, torch.device),
+        Kind(
+            "a list of those or of GPUs' numbers",
+            lambda v: (
+                isinstance(v, list | tuple)
+                and len(v) > 0
+                and all(isinstance(d, str | torch.device) or _whole(0).holds(d) for d in v)
+            ),
+        ),
+    ),
     "precision": PRECISIONS,
     "random_state": (None, _whole(0), _instance("a RandomState", np.random.RandomState)),
     "verbose": (_BOOL, _whole(0)),
@@ -128,13 +138,45 @@ ALLOWED: dict[str, tuple[Kind | str | None, ...]] = {
     "loss_gains": (None, _instance("a dict", dict)),
     "flip_idx": ("auto", None, _LIST),
     "sigmas": (None, _POSITIVE, _LIST),
+    "last_stride": ("auto", Kind("1 or 2", lambda v: _whole(1).holds(v) and v <= 2)),
+    "ibn": (_BOOL,),
+    "pooling": ("avg", "gem"),
+    "dsr_head": (_BOOL,),
+    "images_per_identity": (_whole(1),),
+    "label_smoothing": (_BELOW_ONE,),
+    "margin": (_NOT_NEGATIVE,),
+    "mining": ("weighted", "hard"),
+    "partial_crops": (_UNIT,),
+    "keep_ratio": (_BOOL,),
+    "metric": ("cosine", "dsr"),
+    "dsr_weight": (_UNIT,),
+    "shortlist": (None, _whole(1)),
+    "max_distance": (None, _NOT_NEGATIVE),
+    "unknown_label": (None, _instance("text or a number", str, Real)),
+    "save_local_features": ("auto", _BOOL),
 }
 
 
-def _allows(choice: Kind | str | None, value: Any) -> bool:
-    if isinstance(choice, Kind):
-        return choice.holds(value)
-    return value is None if choice is None else isinstance(value, str) and value == choice
+def allows(choices: Sequence[Kind | str | None], value: Any) -> bool:
+    """Tell whether a value is one of the choices."""
+
+    def allowed(choice: Kind | str | None) -> bool:
+        if isinstance(choice, Kind):
+            return choice.holds(value)
+        return value is None if choice is None else isinstance(value, str) and value == choice
+
+    return any(map(allowed, choices))
+
+
+def refusal(
+    subject: str, name: str, choices: Sequence[Kind | str | None], value: Any
+) -> InvalidParameterError:
+    """Say that ``subject``, whose name is ``name``, must be one of the choices."""
+    names = [choice for choice in choices if isinstance(choice, str)]
+    if isinstance(value, str) and len(names) > 1:
+        return InvalidParameterError(unknown(name, value, names))
+    words = [choice.words if isinstance(choice, Kind) else repr(choice) for choice in choices]
+    return InvalidParameterError(f"{subject} must be {' or '.join(words)}. Got {value!r}.")
 
 
 def require(name: str, value: Any) -> Any:
@@ -150,16 +192,6 @@ def require(name: str, value: Any) -> Any:
 def check_parameters(owner: str, parameters: Mapping[str, Any]) -> None:
     """Raise for the first parameter whose value is not allowed."""
     for name, value in parameters.items():
-        if name not in ALLOWED:  # one that a user's subclass added
-            continue
-        choices = ALLOWED[name]
-        require(name, value)
-        if any(_allows(choice, value) for choice in choices):
-            continue
-        names = [choice for choice in choices if isinstance(choice, str)]
-        if isinstance(value, str) and len(names) > 1:
-            raise InvalidParameterError(unknown(name, value, names))
-        words = [choice.words if isinstance(choice, Kind) else repr(choice) for choice in choices]
-        raise InvalidParameterError(
-            f"The {name!r} parameter of {owner} must be {' or '.join(words)}. Got {value!r}."
-        )
+        # A name that is not listed is one that a user's subclass added.
+        if name in ALLOWED and not allows(ALLOWED[name], require(name, value)):
+            raise refusal(f"The {name!r} parameter of {owner}", name, ALLOWED[name], value)

@@ -62,6 +62,24 @@ def hold_out(
     return np.setdiff1d(rows, held), np.sort(held)
 
 
+def hold_out_groups(
+    rows: np.ndarray, fraction: float, y: np.ndarray, seed: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """Split off whole identities that have several pictures: at least two, and leaving two."""
+    _, groups, counts = np.unique(y[rows], return_inverse=True, return_counts=True)
+    able = np.random.default_rng(derive(seed, "validation")).permutation(np.flatnonzero(counts > 1))
+    wanted = int(np.searchsorted(counts[able].cumsum(), fraction * len(rows))) + 1
+    chosen = able[: max(min(max(wanted, 2), len(counts) - 2), 0)]
+    if len(chosen) < 2:
+        raise ValueError(
+            f"Validation holds out two identities with several pictures each, and training needs "
+            f"two more; y has {len(counts)}, {len(able)} of them with several. Pass X_val and "
+            "y_val, or turn off early_stopping and validation_fraction."
+        )
+    held = np.isin(groups, chosen)
+    return rows[~held], rows[held]
+
+
 @dataclass
 class FitData:
     """The training and validation examples, and hashes of what they were made from."""
@@ -69,6 +87,7 @@ class FitData:
     train: Examples
     validation: Examples | None
     hashes: dict[str, Any]
+    readable: np.ndarray  # the rows of X that were read
 
     @classmethod
     def load(
@@ -83,7 +102,7 @@ class FitData:
     ) -> FitData:
         """Read the samples and encode the targets; with ``learn``, first learn the encoding."""
         loaded = loader.load(given.samples, "X", whole=False)
-        rows = loaded.readable
+        rows = readable = loaded.readable
         weights = estimator._weigh(given.y, given.weights)
         if weights is not None:
             rows = rows[weights[rows] > 0]
@@ -92,7 +111,7 @@ class FitData:
         fraction = estimator.validation_fraction or (0.1 if estimator.early_stopping else 0)
         held_rows = None
         if fraction and held is None and not partial:
-            rows, held_rows = hold_out(rows, fraction, estimator._strata(given.y), loader.seed)
+            rows, held_rows = estimator._hold_out(given.y, rows, fraction)
         if learn:
             estimator._learn_targets(given.y, rows, weights)
         everything = Examples(loaded.store, rows, estimator._encode(given.y), weights, loader.to)
@@ -111,7 +130,7 @@ class FitData:
                 everything, store=loaded.store, rows=loaded.readable, targets=targets, weights=None
             )
             hashes["X_val"] = loaded.digest
-        return cls(train, validation, hashes)
+        return cls(train, validation, hashes, readable)
 
 
 def label_hashes(given: Labelled, held: Labelled | None) -> dict[str, Any]:

@@ -6,7 +6,7 @@ import functools
 import math
 from abc import ABC, abstractmethod
 from contextlib import ExitStack
-from dataclasses import fields, replace
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -28,7 +28,8 @@ from fitvision.datasets.stores import Placement, automatic_workers
 from fitvision.engine.allocator import memory_reused
 from fitvision.engine.clock import Clock
 from fitvision.engine.progress import with_bar
-from fitvision.engine.runtime import Runtime, resolve_device, resolve_precision
+from fitvision.engine.runtime import Runtime, resolve_precision
+from fitvision.engine.team import Team
 from fitvision.nets import BuiltIn
 from fitvision.nets.stages import stage_starts
 
@@ -45,12 +46,16 @@ class Fit(ABC):
     checkpoint, which is a fitted model plus a position. Each family of estimators has a subclass.
     """
 
-    def __init__(self, estimator: Trainable, *, partial: bool) -> None:
-        self.estimator, self.partial = estimator, partial
-        self.clock = Clock(estimator.max_time)
-        self.device = resolve_device(estimator.device)
+    def __init__(
+        self, estimator: Trainable, clock: Clock, team: Team, device: torch.device, *, partial: bool
+    ) -> None:
+        self.estimator, self.team, self.device, self.partial = estimator, team, device, partial
+        self.clock = clock
+        if not team.leads:
+            clock.defer()
+        self.verbose = int(estimator.verbose) * team.leads
         self.precision = estimator.precision
-        self.record = RunRecord()
+        self.record = RunRecord(team)
 
     @property
     def to(self) -> Placement:
@@ -80,7 +85,7 @@ class Fit(ABC):
                 blueprint = self._design(given)
             elif saved is not None:
                 self._survey(given)
-                persistence.restore_fitted(est, saved)
+                persistence.restore_fitted(est, saved, self.device)
             self._adapt_to(given)
             held = self._validation_data(X_val, y_val)
             if self.record.checkpoints is not None:
@@ -92,14 +97,34 @@ class Fit(ABC):
             learn = fresh and classes is None
             self.data = FitData.load(est, given, held, loader, learn=learn, partial=self.partial)
             self.record.confirm(self.data.hashes)
+            self._check_data(self.data)
+            self._check_team(given, held)
             stack.enter_context(memory_reused(est._spec.is_image and self.device.type == "cpu"))
             self.memory_left = loader.memory_limit
             self.example = next(self.data.train.read([self.data.train.rows[:2]])).inputs
             with seeded(derive(est.seed_, "network"), self.device):
                 if fresh:
                     self._build(blueprint)
+                self.team.share(est.model_.state_dict().values())
                 self._settle_recipe(given)
             self._training(fresh=fresh).train()
+            self.team.largest(0)  # no process goes on before the last checkpoint is written
+
+    def _check_team(self, given: Labelled, held: Labelled | None) -> None:
+        if self.team.size > 1:
+            own = {**label_hashes(given, held), **self.data.hashes}
+            own["the readable samples"] = identity.digest(self.data.readable)
+            facts = self.team.gather(own)
+            if odd := [name for name in own if any(other[name] != own[name] for other in facts)]:
+                raise ValueError(
+                    f"The processes differ in {', '.join(odd)}. Give each the same, whole data: "
+                    "fit splits every batch itself. Fix the seed of any split that precedes it."
+                )
+
+    def affordable_epochs(self, passes: float) -> float:
+        """Estimate the epochs that the time allows, if a step costs this many forward passes."""
+        seconds = passes * self.forward_seconds * len(self.data.train) / self.team.size
+        return self.clock.remaining() / max(seconds, 1e-9)
 
     def _survey(self, given: Labelled) -> Survey:
         seen = survey(given.samples)
@@ -109,7 +134,7 @@ class Fit(ABC):
 
     def _design(self, given: Labelled) -> blueprints.Blueprint:
         est = self.estimator
-        est.seed_, est.history_ = draw_seed(est.random_state), []
+        est.seed_, est.history_ = self.team.agree(draw_seed(est.random_state)), []
         seen = self._survey(given)
         blueprint = self._draw_up(given, seen)
         literal = not isinstance(blueprint.model, str)
@@ -129,10 +154,11 @@ class Fit(ABC):
 
     def watch(self, label: str) -> Any:
         """Give a function that shows the progress of a slow part of the set-up."""
-        return functools.partial(with_bar, label=label, shown=bool(self.estimator.verbose))
+        return functools.partial(with_bar, label=label, shown=bool(self.verbose))
 
     def _loader(self) -> Loader:
         est, left = self.estimator, self.clock.remaining()
+        may_stop = est.max_time and self.team.size == 1  # processes must all have the same rows
         return Loader(
             spec=est._spec,
             to=self.to,
@@ -140,9 +166,9 @@ class Fit(ABC):
             memory_limit=est.memory_limit * 2**20,
             workers=automatic_workers() if isinstance(est.workers, str) else int(est.workers),
             skip_unreadable=est.on_error == "skip",
-            wants_digest=self.record.checkpoints is not None,
+            wants_digest=self.record.checkpoints is not None or self.team.size > 1,
             watch=self.watch("reading"),
-            out_of_time=(lambda: self.clock.remaining() < left / 2) if est.max_time else None,
+            out_of_time=(lambda: self.clock.remaining() < left / 2) if may_stop else None,
         )
 
     def _build(self, blueprint: blueprints.Blueprint) -> None:
@@ -187,12 +213,14 @@ class Fit(ABC):
             if not isinstance(est.epochs, str):
                 est.epochs_ = int(est.epochs)
             return
-        recipe = self._recipe(given)
-        for setting in fields(recipe):
-            setattr(est, f"{setting.name}_", getattr(recipe, setting.name))
+        for name, value in self.team.agree(vars(self._recipe(given))).items():
+            setattr(est, f"{name}_", value)
 
     def _adapt_to(self, given: Labelled) -> None:  # noqa: B027
         """Adjust to the checked arguments, before any sample is loaded."""
+
+    def _check_data(self, data: FitData) -> None:  # noqa: B027
+        """Refuse examples that cannot be trained on or scored."""
 
     @abstractmethod
     def _draw_up(self, given: Labelled, seen: Survey) -> blueprints.Blueprint:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -16,6 +17,7 @@ from fitvision.datasets.batches import Augment, Examples, split
 from fitvision.datasets.stores import FixedViews
 from fitvision.engine.clock import Clock
 from fitvision.engine.runtime import Runtime
+from fitvision.engine.team import Team
 from fitvision.nets.stages import input_of
 
 MAX_VIEWS = 4
@@ -33,6 +35,7 @@ class FeatureCache:
     clock: Clock
     memory_limit: float
     watch: Callable[[Iterable[Any], int], Iterable[Any]]
+    team: Team
 
     @torch.no_grad()
     def features(self, images: Tensor) -> Tensor:
@@ -55,27 +58,30 @@ class FeatureCache:
         """
         rows = np.random.default_rng(derive(self.seed, "views")).permutation(examples.rows)
         chunks = split(rows, _BATCH)
-        table, done = torch.empty(0), 0
-        batches = (batch for epoch in range(n_views) for batch in examples.read(chunks, epoch))
-        for index, batch in enumerate(self.watch(batches, n_views * len(chunks))):
-            view, position = divmod(index, len(chunks))
-            if view and augment is not None:
-                draws = np.random.default_rng(derive(self.seed, "view", view, position))
-                batch = augment(batch, draws)
-            features = self.features(batch.inputs).cpu()
-            if not done:
-                table = features.new_empty(n_views * len(rows), *features.shape[1:])
-            table[done : done + len(features)] = features
-            done += len(features)
-            if self.clock.remaining() < spare_time:
+        shape = self.features(next(examples.read([rows[:1]])).inputs).shape[1:]
+        table = torch.zeros(n_views, len(rows), *shape, dtype=self.runtime.dtype)
+        (rank, size), done = self.team.place, n_views * len(rows)
+        # The processes take the chunks in turn, and all go through as many rounds.
+        rounds = list(itertools.product(range(n_views), range(0, len(chunks), size)))
+        batches = (b for view in range(n_views) for b in examples.read(chunks[rank::size], view))
+        for view, first in self.watch(rounds, len(rounds)):
+            if (position := first + rank) < len(chunks):
+                batch = next(batches)
+                if view and augment is not None:
+                    draws = np.random.default_rng(derive(self.seed, "view", view, position))
+                    batch = augment(batch, draws)
+                table[view, _BATCH * position :][: len(batch)] = self.features(batch.inputs)
+            if self.team.largest(self.clock.remaining() < spare_time)[0]:
+                done = view * len(rows) + sum(map(len, chunks[: first + size]))
                 break
+        self.team.add_up(table)
         if done < len(rows):
             warn(
                 f"max_time leaves time for the features of only {done} of the {len(rows)} "
                 "training samples. Raise max_time, or lower image_size, to train on them all."
             )
             rows = rows[:done]
-        table = table[: done - done % len(rows)].unflatten(0, (-1, len(rows)))
+        table = table[: done // len(rows), : len(rows)]
         return replace(examples, store=FixedViews(table, rows, examples.to), rows=np.sort(rows))
 
 

@@ -34,7 +34,8 @@ from fitvision.structures import Instances
 # These change how long, where or how visibly a run trains, but not what it computes.
 _FREE = {
     *("epochs", "max_time", "device", "workers", "memory_limit", "verbose", "callbacks", "tta"),
-    "conf",
+    *("conf", "metric", "dsr_weight", "shortlist", "max_distance", "unknown_label"),
+    "save_local_features",
     *("checkpoint_dir", "checkpoint_every", "resume", "warm_start"),
 }
 _MAX_DEPTH, _MAX_ITEMS = 8, 256

@@ -11,34 +11,26 @@ import numpy as np
 from torch import nn
 
 from fitvision._estimators import blueprints
-from fitvision._estimators.blueprints import Blueprint
+from fitvision._estimators.blueprints import BackboneBlueprint
 from fitvision._utils.messages import unknown
 from fitvision.checkpoint.matching import copy_matching
 from fitvision.datasets.pictures import Survey
-from fitvision.nets import Architecture, backbones, build, descriptions, weight_files, yunet
+from fitvision.nets import Architecture, backbones, descriptions, weight_files, yunet
 from fitvision.nets.built_in import GRAPH, OWN_BACKBONE
 from fitvision.nets.object_nets import TASKS, ObjectNet
 from fitvision.nets.weight_files import WeightFile
 
-DEFAULT_BACKBONE = "resnet18.a1_in1k"
 _LEAST_SIDE, _MOST_SIDE = 256, 640  # of a square with the input's area
 _SMALL_OBJECT = 26  # pixels; all but a twentieth of the objects should be larger
 
 
 @dataclass(frozen=True)
-class ObjectBlueprint(Blueprint):
+class ObjectBlueprint(BackboneBlueprint):
     """A network that finds objects."""
 
     def build_for(self, classes: list[Any]) -> nn.Module:
         """Build the network. A class that the weights know keeps its own output."""
-        if isinstance(self.model, str):
-            net = self.built_in(len(classes))
-        else:
-            architecture = Architecture(OWN_BACKBONE, self.shape, len(classes), self.options)
-            own = blueprints.own_module(self.model, self.shape, len(classes))
-            if self.weights is not None and not self.whole:
-                copy_matching(self.weights, own, self.source)
-            net = build(architecture, backbone=own)
+        net = self.on_backbone(len(classes))
         if self.weights is not None and self.whole:
             self._transfer(net, classes)
         return net
@@ -66,9 +58,6 @@ class ObjectBlueprint(Blueprint):
         leave = {name for name in (*own, *given) if name in by_class or name.startswith(anew)}
         copy_matching(given, net, self.source, leave)
         self.keep_known(net, [] if "classes" in differs else by_class, classes)
-
-    def scales(self, spec: Any) -> bool:
-        return not isinstance(self.model, str) or super().scales(spec)
 
 
 def _automatic_size(y: np.ndarray, shape: tuple[int, ...]) -> tuple[float, float]:
@@ -151,7 +140,7 @@ def draw_up(
             raise ValueError(f"{source} does not name its architecture. Set model as well.")
         model, options = earlier.name, _inherited(earlier, task, source)
     elif isinstance(model, str):
-        model = DEFAULT_BACKBONE if model == "auto" else str(model)
+        model = backbones.RESNET18 if model == "auto" else str(model)
     if isinstance(model, str) and model != GRAPH:
         _named(model, task, pretrained)
     options.pop("kpt_shape", None)
@@ -176,7 +165,4 @@ def draw_up(
         whole = "scale.mean" in start.weights or (isinstance(model, str) and not from_timm)
         known = start.classes or []
         return replace(blueprint, weights=start.weights, source=source, whole=whole, known=known)
-    if not from_timm or not pretrained:
-        return blueprint
-    weights = blueprints.fetched(model, model if pretrained == "auto" else None)
-    return replace(blueprint, weights=weights, source="the published file", fell_back=not weights)
+    return blueprint.published(pretrained) if from_timm else blueprint

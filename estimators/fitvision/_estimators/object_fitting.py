@@ -8,11 +8,10 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 
 from fitvision._estimators import object_blueprints, recipes
-from fitvision._estimators.fit_data import Labelled
+from fitvision._estimators.fit_data import FitData, Labelled
 from fitvision._estimators.fitting import Fit
 from fitvision._estimators.object_targets import classes_in, keypoint_count
 from fitvision._estimators.reused_views import ReusedViews
@@ -63,6 +62,12 @@ class ObjectFit(Fit):
     def _adapt_to(self, given: Labelled) -> None:
         self.estimator._learn_structure(given.y)
 
+    def _check_data(self, data: FitData) -> None:
+        if not len(data.train.targets[data.train.rows]):
+            raise ValueError("y has no object to train on: all are crowds, or have no area.")
+        if (held := data.validation) and not any(map(len, held.targets.truth[held.rows])):
+            raise ValueError("The validation pictures have no object, and so no score. Use others.")
+
     def _network(self, blueprint: Any) -> nn.Module:
         return blueprint.build_for(self.estimator.classes_.tolist())
 
@@ -73,15 +78,12 @@ class ObjectFit(Fit):
 
     def _recipe(self, given: Labelled) -> recipes.Recipe:
         est, n = self.estimator, len(self.data.train)
-        if not len(self.data.train.targets[self.data.train.rows]):
-            raise ValueError("y has no object to train on: all are crowds, or have no area.")
-        if (held := self.data.validation) and not any(map(len, held.targets.truth[held.rows])):
-            raise ValueError("The validation pictures have no object, and so no score. Use others.")
         parameters = est.get_params(deep=False)
         usual = (20 if est.pretrained_ else 60) * math.sqrt(200 / n)
         epochs = recipes.length(parameters, round(min(max(usual, 10), 300)))
-        affordable = self.clock.remaining() / max(3 * self.forward_seconds * n, 1e-9)
-        long = min(epochs, affordable) >= _MANY_EPOCHS and est.freeze_ < len(self.stages)
+        long = min(epochs, self.affordable_epochs(3)) >= _MANY_EPOCHS and est.freeze_ < len(
+            self.stages
+        )
         automatic = _USUAL if long else _GENTLE
         strengths = object_augment.parse(recipes.given(parameters, "augment", automatic))
         flips = strengths.keys() & {"flip", "flip_vertical"}
@@ -130,7 +132,9 @@ class ObjectTraining(Training):
     def _source(self) -> BatchSource:
         est = self.estimator
         augment = ObjectAugmentation(est.augment_, self._progress, est._mirroring())
-        source = ShuffledBatches(self.train_set, est.batch_size_, est.seed_, augment)
+        source = ShuffledBatches(
+            self.train_set, est.batch_size_, est.seed_, augment, self.fit.team.place
+        )
         if not self.reuses:
             return source
         fused: Any = fuse_model(copied(self.model), self.runtime.arrange(self.fit.example[:1]))
@@ -152,20 +156,24 @@ class ObjectTraining(Training):
         assert self.validation_set is not None
         est, examples, table = self.estimator, self.validation_set, self.validation_set.targets
         evaluation, select, losses = est._evaluation(None), est._selection(scoring=True), []
-        rows = iter(examples.rows)
-        for batch in examples.in_order(est.batch_size_):
+        rows = iter(self._own_rows())
+        for batch in self._own_validation():
             here = [next(rows) for _ in range(len(batch))]
             frames, found = [table.frames[row] for row in here], {}
             for chosen, x in est._trimmed(batch.inputs, frames):
                 outputs = self._outputs(x)
                 part = replace(batch, inputs=x, targets=batch.targets.of_pictures(np.array(chosen)))
-                losses += [loss * len(x) for loss in self.task.losses(outputs, part).values()]
+                losses += [
+                    loss[None].cpu() * len(x) for loss in self.task.losses(outputs, part).values()
+                ]
                 decoded = zip(chosen, *self.task.decode(outputs), strict=True)
                 found.update({i: select(frames[i], *values) for i, *values in decoded})
             for index, row in enumerate(here):
                 evaluation.add(table.truth[row], found[index])
+        if self.fit.team.size > 1:
+            evaluation.restore(self.fit.team.gather(evaluation.state()))
         return {
-            "val_loss": float(torch.stack(losses).sum()) / len(examples),
+            "val_loss": float(self.fit.team.joined(losses).sum()) / len(examples),
             "val_score": evaluation.summary()["AP"],
         }
 

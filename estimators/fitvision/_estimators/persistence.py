@@ -31,10 +31,11 @@ def is_fitted_name(name: str) -> bool:
 
 def describe(estimator: Estimator) -> dict[str, Any]:
     """Give the parameters and the fitted attributes, encoded for JSON."""
+    in_tensor_files = ("model_", *estimator._gallery_arrays)
     fitted = {
         name: value
         for name, value in vars(estimator).items()
-        if (is_fitted_name(name) and name != "model_") or name in _SETTINGS
+        if (is_fitted_name(name) and name not in in_tensor_files) or name in _SETTINGS
     }
     history = tensors.plain(fitted.pop("history_", []), "history_")
     if hasattr(estimator, "history_"):  # callbacks may have added tensors to its rows
@@ -53,14 +54,16 @@ def describe(estimator: Estimator) -> dict[str, Any]:
 
 def states_of(estimator: Estimator, *, strip: bool) -> dict[str, Any]:
     """Give the content of each tensor file."""
-    weights = estimator.model_.state_dict()
+    weights, gallery = estimator.model_.state_dict(), estimator._gallery_to_save()
+    states = {folder.GALLERY: gallery} if gallery else {}
     if strip:
         # Scaling statistics stay whole: float16 cannot tell a mean of 10,000 from its spread.
         scaling = ("scale.", "head.0.") if isinstance(estimator.model_, BuiltIn) else ()
         kept = {name: tensor for name, tensor in weights.items() if name.startswith(scaling)}
-        return {folder.NET: {**tensors.halved(weights), **kept}}
-    optimizer = estimator._optimizer_state
-    return {folder.NET: weights, **({} if optimizer is None else {folder.OPT: optimizer})}
+        return {folder.NET: {**tensors.halved(weights), **kept}, **states}
+    if estimator._optimizer_state is not None:
+        states[folder.OPT] = estimator._optimizer_state
+    return {folder.NET: weights, **states}
 
 
 def decoded(saved: folder.Saved, part: str) -> dict[str, Any]:
@@ -74,7 +77,7 @@ def decoded(saved: folder.Saved, part: str) -> dict[str, Any]:
         ) from None
 
 
-def restore_fitted(estimator: Estimator, saved: folder.Saved) -> None:
+def restore_fitted(estimator: Estimator, saved: folder.Saved, device: torch.device) -> None:
     """Give ``estimator`` the saved network, optimizer state and fitted attributes."""
     if (kind := saved.description.get("estimator")) != estimator._saved_as:
         raise CheckpointError(
@@ -100,8 +103,11 @@ def restore_fitted(estimator: Estimator, saved: folder.Saved) -> None:
     tensors.load_exactly(model.to(dtype), saved.states[folder.NET], saved.folder / folder.NET)
     if any(isinstance(module, LazyModuleMixin) for module in model.modules()):
         first_outputs(model, torch.zeros(2, *estimator._spec.shape, dtype=dtype))  # settles them
-    estimator.model_ = model.to(resolve_device(estimator.device)).eval()
+    estimator.model_ = model.to(device).eval()
     estimator._optimizer_state = saved.states.get(folder.OPT)
+    for name, values in saved.states.get(folder.GALLERY, {}).items():
+        if name in estimator._gallery_arrays:
+            setattr(estimator, name, values.numpy())
 
 
 def restore(estimator: Estimator, saved: folder.Saved, objects: Mapping[str, Any]) -> None:
@@ -123,7 +129,7 @@ def restore(estimator: Estimator, saved: folder.Saved, objects: Mapping[str, Any
             warn(f"There is no {parameters['device']} device here; device is now 'auto'.")
             parameters["device"] = "auto"
     estimator.set_params(**{**parameters, **objects})
-    restore_fitted(estimator, saved)
+    restore_fitted(estimator, saved, resolve_device(estimator.device))
 
 
 def portable(state: dict[str, Any]) -> dict[str, Any]:

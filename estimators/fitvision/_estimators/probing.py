@@ -115,7 +115,7 @@ def seconds_a_sample(model: nn.Module, runtime: Runtime, x: Tensor, batch_size: 
     return seconds / n
 
 
-def dinov2_side(samples: Samples, clock: Clock, device: torch.device) -> float:
+def dinov2_side(samples: Samples, clock: Clock, device: torch.device, n_processes: int) -> float:
     """Choose the side of the default backbone's input, in pixels.
 
     Larger sets get smaller pictures. Under a time limit, the side is what the machine can afford.
@@ -131,7 +131,7 @@ def dinov2_side(samples: Samples, clock: Clock, device: torch.device) -> float:
         times.append(monotonic() - started)
     flops = 0.7 * 2 * 1024 * 384 * 1536 / min(times)  # a whole network runs below the peak
     seconds = 0.7 * clock.remaining() - n * _seconds_to_decode(samples)
-    patches = max(seconds, 0) * flops / (n * _DINOV2_FLOPS_A_PATCH)
+    patches = max(seconds, 0) * flops * n_processes / (n * _DINOV2_FLOPS_A_PATCH)
     return min(max(DINOV2_PATCH * math.sqrt(patches), 70), 224)
 
 

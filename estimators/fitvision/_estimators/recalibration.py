@@ -12,8 +12,9 @@ from sklearn.utils.validation import check_is_fitted
 from fitvision._estimators.base import Estimator
 from fitvision._utils.modules import copied
 from fitvision.datasets.loading import conform, in_order
+from fitvision.datasets.samples import Samples
 from fitvision.datasets.stores import Placement
-from fitvision.engine.batch_norm import batch_norms, recompute_statistics
+from fitvision.engine.batch_norm import batch_norms, batches_for, recompute_statistics
 from fitvision.engine.runtime import Runtime
 
 _Estimator = TypeVar("_Estimator", bound=Estimator)
@@ -52,15 +53,21 @@ def precise_bn(
     check_is_fitted(estimator)
     if n_batches < 1 or batch_size < 1:
         raise ValueError(f"n_batches and batch_size must be positive: {n_batches}, {batch_size}.")
+    estimator.model_ = adapted(estimator, estimator._samples_to_predict(X), n_batches, batch_size)
+    estimator._statistics_changed()
+    return estimator
+
+
+def adapted(estimator: Estimator, samples: Samples, n_batches: int, batch_size: int = 64) -> Any:
+    """Give a copy of the network with the samples' statistics. ``True`` is the usual batches."""
+    n_batches = batches_for(n_batches)
     model, spec = copied(estimator.model_).train(), estimator._spec
     if not batch_norms(model):
         raise ValueError("This model has no BatchNorm layers, so it has no statistics to adapt.")
-    samples = estimator._samples_to_predict(X)
     # Shuffled, since each layer's input depends on the statistics of the batch in those before it.
     rows = np.random.default_rng(0).permutation(len(samples))[: n_batches * batch_size]
     weight = next(itertools.chain(model.parameters(), model.buffers()))
     to = Placement(weight.device, weight.dtype)
     batches = in_order(conform(samples[rows], spec, "X"), spec, to, batch_size)
     recompute_statistics(model, partial(Runtime(to.device).forward, model), batches)
-    estimator.model_ = model
-    return estimator
+    return model

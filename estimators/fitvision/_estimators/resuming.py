@@ -12,6 +12,7 @@ from fitvision._estimators import identity
 from fitvision._utils.messages import warn
 from fitvision.checkpoint import CheckpointError, folder, journal
 from fitvision.checkpoint.rotation import Checkpoints
+from fitvision.engine.team import Team
 
 if TYPE_CHECKING:
     from fitvision._estimators.trainable import Trainable
@@ -20,7 +21,8 @@ if TYPE_CHECKING:
 class RunRecord:
     """Where a run is saved, the facts that identify it, and any checkpoint that it resumes."""
 
-    def __init__(self) -> None:
+    def __init__(self, team: Team) -> None:
+        self.team = team
         self.checkpoints: Checkpoints | None = None
         self.saved: folder.Saved | None = None
         self.facts: dict[str, Any] = {}
@@ -35,9 +37,13 @@ class RunRecord:
             warn("partial_fit writes no checkpoints. Call save(dir), and set checkpoint_dir=None.")
             return
         self.checkpoints = Checkpoints(Path(estimator.checkpoint_dir).expanduser())
-        stack.enter_context(journal.locked(self.checkpoints.root))
-        if estimator.resume and self.checkpoints.exist():
-            self.saved = self.checkpoints.latest()
+        found = None
+        if self.team.leads:  # which alone needs to see the folder
+            stack.enter_context(journal.locked(self.checkpoints.root))
+            if estimator.resume and self.checkpoints.exist():
+                found = tuple(vars(self.checkpoints.latest()).values())
+        if found := self.team.agree(found):
+            self.saved = folder.Saved(Path(found[0]), *found[1:])
             if folder.RUN not in self.saved.states:
                 raise CheckpointError(
                     f"{self.saved.folder} is a saved model, not a checkpoint. To train it further, "

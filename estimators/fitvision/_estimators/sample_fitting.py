@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -41,7 +40,11 @@ class SampleFit(Fit):
 
     def _draw_up(self, given: Labelled, seen: Survey) -> blueprints.Blueprint:
         est = self.estimator
-        side = functools.partial(probing.dinov2_side, given.samples, self.clock, self.device)
+
+        def side() -> float:
+            own = probing.dinov2_side(given.samples, self.clock, self.device, self.team.size)
+            return self.team.agree(own)
+
         return blueprints.draw_up(est.model, est.pretrained, est.image_size, seen, side)
 
     def _network(self, blueprint: blueprints.Blueprint) -> nn.Module:
@@ -81,7 +84,7 @@ class SampleFit(Fit):
             n_samples=n,
             shape=est._spec.shape,
             may_augment=est._augments_unasked and isinstance(est.model_, BuiltIn) and not lazy,
-            affordable_epochs=self.clock.remaining() / max(3.5 * self.forward_seconds * n, 1e-9),
+            affordable_epochs=self.affordable_epochs(3.5),
         )
         return recipes.choose(est.get_params(deep=False), situation, one_epoch=self.partial)
 

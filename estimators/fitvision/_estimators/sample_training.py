@@ -7,7 +7,6 @@ import itertools
 import math
 from typing import TYPE_CHECKING, Any
 
-import torch
 from torch import Tensor, nn
 
 from fitvision._estimators.frozen import MAX_VIEWS, FeatureCache, varies
@@ -60,6 +59,7 @@ class SampleTraining(Training):
             fit.clock,
             fit.memory_left,
             fit.watch("features"),
+            fit.team,
         )
         remainder = Remainder.verified(self.model, self.start, x)
         if remainder is not None:
@@ -75,7 +75,7 @@ class SampleTraining(Training):
                 spare = fit.clock.remaining() * (0.05 if fit.kind == "head" else 0.5)
                 if self.validation_set is not None:
                     self.validation_set = cache.fill(self.validation_set, 1, None)
-                spare = -math.inf if est.max_time is None else spare
+                spare = spare if est.max_time and fit.team.leads else -math.inf
                 self.train_set = cache.fill(self.train_set, views, Augmentation(of_pixels), spare)
                 self.forward, self.augment = remainder, self.augment[len(of_pixels) :]
         new_head = self.fresh and not (est.pretrained_ and self.all_of_a_piece)
@@ -95,21 +95,27 @@ class SampleTraining(Training):
         return outputs.reshape(len(inputs), -1).to(self.runtime.dtype)
 
     def _losses(self, batch: Batch) -> dict[str, Tensor]:
-        return self.task.losses(self._outputs(batch.inputs), batch)
+        losses = self.task.losses(self._outputs(batch.inputs), batch)
+        if batch.part and getattr(self.criterion, "reduction", "") == "sum":
+            return {"loss": losses["loss"] * batch.part[1] / len(batch)}  # as of the whole batch
+        return losses
 
     def _evaluate(self) -> dict[str, float]:
         assert self.validation_set is not None
         examples, total, predictions = self.validation_set, [], []
-        for batch in examples.in_order(self.estimator.batch_size_):
+        for batch in self._own_validation():
             outputs = self._outputs(batch.inputs)
-            total.append(self.task.losses(outputs, batch)["loss"] * len(batch))
+            total.append(self.task.losses(outputs, batch)["loss"][None] * len(batch))
             predictions.append(outputs)
-        decoded = self.task.decode(torch.cat(predictions).cpu().double())
+        losses, outputs = (self.fit.team.joined([t.cpu() for t in p]) for p in (total, predictions))
+        decoded = self.task.decode(outputs.double())
         return {
-            "val_loss": float(torch.stack(total).sum()) / len(examples),
+            "val_loss": float(losses.sum()) / len(examples),
             "val_score": self.task.score([decoded], examples.targets[examples.rows]),
         }
 
     def _source(self) -> ShuffledBatches:
         est, augment = self.estimator, Augmentation(self.augment) if self.augment else None
-        return ShuffledBatches(self.train_set, est.batch_size_, est.seed_, augment)
+        return ShuffledBatches(
+            self.train_set, est.batch_size_, est.seed_, augment, self.fit.team.place
+        )

@@ -50,6 +50,16 @@ def as_targets(y: Any, n_samples: int, names: tuple[str, str] = ("X", "y")) -> n
     return array
 
 
+def refuse_mixed_labels(y: np.ndarray, name: str) -> None:
+    """Refuse text among numbers, which cannot be sorted."""
+    if y.dtype == object and len(set(text := [isinstance(label, str) for label in y])) > 1:
+        row = text.index(not text[0])
+        raise ValueError(
+            f"{name} mixes text and numbers: row 0 has {y[0]!r} and row {row} has {y[row]!r}. "
+            "Use one type."
+        )
+
+
 def as_weights(sample_weight: Any, n_samples: int) -> np.ndarray | None:
     """Give finite, non-negative float64 weights, one a sample."""
     if sample_weight is None:

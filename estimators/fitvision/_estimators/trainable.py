@@ -7,10 +7,15 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
+import torch
 from sklearn.utils.validation import check_is_fitted
 
 from fitvision._estimators.base import Estimator, PathLike
-from fitvision.datasets.samples import Samples, labels_within
+from fitvision._estimators.fit_data import hold_out
+from fitvision.datasets.samples import Samples, labels_within, listed
+from fitvision.engine import launching
+from fitvision.engine.clock import Clock
+from fitvision.engine.team import Team
 
 if TYPE_CHECKING:
     from fitvision._estimators.fitting import Fit
@@ -21,7 +26,7 @@ _TRAINING = """epochs : int or "auto", default="auto"
         Seconds for all of ``fit``. The schedule is shortened to end within them, and with
         ``epochs="auto"`` may grow tenfold to fill them. A timed run is not reproducible.
     batch_size : int or "auto", default="auto"
-        Samples in a batch.
+        Samples in a batch, over all devices together.
     lr, weight_decay : float or "auto", default="auto"
         The peak learning rate, and the decay of weights other than biases and norms.
     optimizer : {"auto", "adamw", "adam", "sgd", "muon"}, dict or callable, default="auto"
@@ -29,8 +34,9 @@ _TRAINING = """epochs : int or "auto", default="auto"
         ``weight_decay`` if you set them.
     schedule : {"auto", "linear", "cosine", "constant"}, dict or callable, default="auto"
         "linear" and "cosine" warm up for a tenth of the run and fall to 0; a dict has a ``name``,
-        and those two shares as ``warm_up`` and ``final``. A callable gets the optimizer and
-        gives a torch scheduler, stepped each epoch, or each step if it names ``total_steps``.
+        those two shares as ``warm_up`` and ``final``, the rate's ``start``, and the share of the
+        run to ``hold`` its peak until. A callable gets the optimizer and gives a torch scheduler,
+        stepped each epoch, or each step if it names ``total_steps``.
     grad_clip : float, optional
         The largest norm of the gradient.
     accumulate : int, default=1
@@ -60,8 +66,9 @@ _TRAINING = """epochs : int or "auto", default="auto"
         Continue the run in ``checkpoint_dir``, or start if there is none.
     warm_start : bool, default=False
         Have ``fit`` go on from the fitted weights and optimizer state.
-    device : str or torch.device, default="auto"
-        "auto" picks CUDA, MPS or the CPU.
+    device : str, torch.device or list, default="auto"
+        "auto" picks CUDA, MPS or the CPU. A list, such as ``[0, 1]`` or ``["cpu", "cpu"]``, trains
+        in one process for each entry, and predicts on the first.
     precision : {"auto", "float32", "float64", "bfloat16", "float16"}, default="auto"
         "auto" trains in bfloat16 where the hardware has it and it pays, and predicts in float32.
     random_state : int or RandomState, optional
@@ -158,16 +165,21 @@ class Trainable(Estimator):
         classes: Any = None,
     ) -> Self:
         self._check_parameters()
+        clock, data = Clock(self.max_time), (listed(X), y, weights, listed(X_val), y_val, classes)
+
+        def job(team: Team, device: torch.device) -> None:
+            self._fitting(self, clock, team, device, partial=partial).run(*data)
+
         with self._all_or_nothing():
-            self._fitting(self, partial=partial).run(X, y, weights, X_val, y_val, classes)
+            launching.run(self.device, job)
         return self
 
-    def _truth(self, X: Any, y: Any) -> Any:
+    def _truth(self, X: Any, y: Any, name: str = "y") -> Any:
         """Give y, or else the labels of a Dataset."""
         check_is_fitted(self)
         y = labels_within(X) if y is None else y
         if y is None:
-            raise ValueError("score needs y, unless X is a Dataset with labels.")
+            raise ValueError(f"This needs {name}, unless the pictures are a Dataset with labels.")
         return y
 
     def _transform_to_predict(self) -> Any:
@@ -194,6 +206,12 @@ class Trainable(Estimator):
 
     def _weigh(self, y: np.ndarray, weights: np.ndarray | None) -> np.ndarray | None:
         return weights
+
+    def _hold_out(
+        self, y: np.ndarray, rows: np.ndarray, fraction: float
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Split ``rows`` into those for training and those for validation."""
+        return hold_out(rows, fraction, self._strata(y), self.seed_)
 
     def _strata(self, y: np.ndarray) -> np.ndarray | None:
         return None

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import itertools
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from contextlib import nullcontext
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -19,7 +21,7 @@ from fitvision._utils.modules import put
 from fitvision.checkpoint import folder, tensors
 from fitvision.datasets.batches import ShuffledBatches
 from fitvision.engine import optimizers
-from fitvision.engine.batch_norm import QuickStatistics, recompute_statistics
+from fitvision.engine.batch_norm import QuickStatistics, batches_for, recompute_statistics
 from fitvision.engine.callbacks import Callback, as_callbacks
 from fitvision.engine.loop import Run
 from fitvision.engine.progress import Progress
@@ -35,7 +37,6 @@ from fitvision.structures import Batch, BatchSource
 if TYPE_CHECKING:
     from fitvision._estimators.fitting import Fit
 
-_PRECISE_BN_BATCHES = 300
 _SHORT_RUN = 100  # steps; after fewer, running statistics still lag behind the weights
 _BACKBONE_RATE, _RATE_BY_STAGE = 0.3, 0.5
 
@@ -94,6 +95,19 @@ class Training(ABC):
     def _evaluate(self) -> dict[str, float]:
         """Give ``val_score``, and ``val_loss`` if there is one."""
 
+    def _own_rows(self) -> np.ndarray:
+        """Give this process's share of the validation set."""
+        assert self.validation_set is not None
+        return np.array_split(self.validation_set.rows, self.fit.team.size)[self.fit.team.rank]
+
+    def _own_validation(self) -> Iterator[Batch]:
+        if self.validation_set is not None and len(rows := self._own_rows()):
+            yield from replace(self.validation_set, rows=rows).in_order(self.estimator.batch_size_)
+
+    def _evaluate_as_one(self) -> dict[str, float]:
+        self.fit.team.share(self.model.buffers())  # each process has its own running statistics
+        return self._evaluate()
+
     def _outputs(self, inputs: Tensor) -> Any:
         return self.runtime.forward(self.forward, inputs)
 
@@ -138,7 +152,7 @@ class Training(ABC):
             put(self.model, self.earlier["weights"])
         decay = 0.9999 if est.ema == 1 else est.ema  # True, from Python or NumPy
         self.ema = Ema(self.model, float(decay)) if decay else None
-        evaluate = None if self.validation_set is None else self._evaluate
+        evaluate = None if self.validation_set is None else self._evaluate_as_one
         stops = est.early_stopping and evaluate is not None
         self.validation = Validation(evaluate, self.ema, int(est.patience) if stops else None)
         own = as_callbacks(est.callbacks)
@@ -151,7 +165,7 @@ class Training(ABC):
             number = sum(key.startswith(f"{name} ") for key in self.stateful)
             self.stateful[f"{name} {number}"] = callback
         unit = "images" if est._spec.is_image else "rows"
-        shown = [Progress(unit, each_epoch=est.verbose > 1)] if est.verbose else []
+        shown = [Progress(unit, each_epoch=est.verbose > 1)] if self.fit.verbose else []
         slow = self.all_of_a_piece or isinstance(self.model, ObjectNet)
         quick = [QuickStatistics()] if slow else []
         named = self.fit.partial or isinstance(est.schedule, str | None)
@@ -169,6 +183,7 @@ class Training(ABC):
             accumulate=int(est.accumulate),
             frozen=modules_before(self.model, self.start) if self.start else (),
             clock=self.fit.clock,
+            team=self.fit.team,
             callbacks=[*quick, *self.stateful.values(), *shown],
             history=est.history_,
         )
@@ -179,7 +194,7 @@ class Training(ABC):
 
     def _hold_back_time(self, run: Run) -> None:
         est = self.estimator
-        if est.max_time is None:
+        if est.max_time is None or not run.team.leads:
             return
         seconds = 1.5 * self.fit.forward_seconds if self.forward is self.model else 0.0
         # An estimate never takes all the time. The first validation replaces it.
@@ -202,8 +217,7 @@ class Training(ABC):
             plain = self.estimator.max_time is None and self.validation_set is None
             short = plain and run.step < _SHORT_RUN
             choice = 16 * (short and self.fit.kind == "cnn" and not self.fit.partial)
-        wanted = _PRECISE_BN_BATCHES if choice is True or choice is np.True_ else int(choice)
-        return min(wanted, len(run.source))
+        return min(batches_for(choice), len(run.source))
 
     def _finish(self) -> None:
         """Give the model the weights that it will predict with."""
@@ -219,6 +233,7 @@ class Training(ABC):
             run.enter_training_mode()
             with run.randomness("statistics"):
                 recompute_statistics(self.model, self._outputs, inputs)
+        run.team.share(self.model.buffers())
         self._record()
 
     def _record(self) -> None:
@@ -230,7 +245,7 @@ class Training(ABC):
 
     def _train_with_checkpoints(self) -> None:
         assert self.fit.record.checkpoints is not None
-        if self.earlier is None:
+        if self.earlier is None and self.fit.team.leads:
             self.fit.record.checkpoints.set_aside()
         saving = Checkpointing(self._save_progress, self.estimator.checkpoint_every)
         self.run.callbacks = [*self.run.callbacks, saving]
@@ -243,6 +258,7 @@ class Training(ABC):
 
     def _save_progress(self) -> None:
         self.run.check_finite()
+        self.run.meter.pool(self.run.team)
         self._record()
         current = snapshot(self.model) if self.ema else None
         with swapped_in(self.model, self.ema.average) if self.ema else nullcontext():
@@ -251,6 +267,8 @@ class Training(ABC):
     def _save(self, weights: dict[str, Tensor] | None, *, finished: bool) -> None:
         """Write a checkpoint. ``weights`` are those in training, if the model has others."""
         est, run = self.estimator, self.run
+        if not run.team.leads:
+            return
         state = {
             "identity": self.fit.record.facts,
             "finished": finished,

@@ -44,7 +44,8 @@ def optional_import(module: str, extra: str) -> ModuleType:
     try:
         return importlib.import_module(module)
     except ImportError as error:
+        name = module.partition(".")[0]
         raise ImportError(
-            f"This needs {module.partition('.')[0]}. Install it with `pip install "
-            f'{module.partition(".")[0]}`, or `pip install ".[{extra}]"` in fitvision\'s folder.'
+            f'This needs {name}. Install it with `pip install {name}`, or '
+            f'`pip install ".[{extra}]"` in fitvision\'s folder.'
         ) from error

@@ -13,10 +13,11 @@ from fitvision._version import __version__
 from fitvision.checkpoint import journal, tensors
 from fitvision.checkpoint.errors import CheckpointError, DamagedError
 
-FORMAT = 1
-FORMAT_SINCE = "0.1.0"  # the first release that reads FORMAT
+FORMAT = 2  # format 1 with a gallery; a folder without one is still written as format 1
+_FIRST_READ_BY = {1: "0.1.0", 2: "0.2.0"}
 MANIFEST, NET, OPT, RUN = "estimator.json", "net.pth", "opt.pth", "run.pth"
-_TENSOR_FILES = (NET, OPT, RUN)
+GALLERY = "gallery.pth"
+_TENSOR_FILES = (NET, OPT, RUN, GALLERY)
 MAX_MANIFEST_BYTES = 256 << 20
 _READ_ATTEMPTS = 20
 
@@ -38,9 +39,10 @@ def _checksum(manifest: Mapping[str, Any]) -> str:
 def pack(description: Mapping[str, Any], states: Mapping[str, Any]) -> dict[str, bytes]:
     """Serialise a description, already encoded, and tensor files by name."""
     files = {name: tensors.to_bytes(state, name) for name, state in states.items()}
+    version = 2 if GALLERY in files else 1
     manifest = {
-        "format": FORMAT,
-        "needs_version": FORMAT_SINCE,
+        "format": version,
+        "needs_version": _FIRST_READ_BY[version],
         "written_by": __version__,
         **description,
         "files": {name: hashlib.sha256(data).hexdigest() for name, data in files.items()},

@@ -4,6 +4,7 @@ from fitvision.datasets.coco import load_coco, write_coco
 from fitvision.datasets.csv_files import load_csv
 from fitvision.datasets.errors import UnreadableImageError
 from fitvision.datasets.folders import load_image_folder
+from fitvision.datasets.identities import load_market, load_partial_reid
 from fitvision.datasets.idx import load_idx
 from fitvision.datasets.shapes import make_shapes
 from fitvision.datasets.torch_datasets import from_dataset
@@ -21,6 +22,8 @@ __all__ = [
     "load_csv",
     "load_idx",
     "load_image_folder",
+    "load_market",
+    "load_partial_reid",
     "load_voc",
     "load_yolo",
     "make_shapes",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -62,12 +63,16 @@ def split(rows: np.ndarray, batch_size: int) -> list[np.ndarray]:
 
 @dataclass(frozen=True)
 class ShuffledBatches:
-    """A batch source whose order comes from (seed, epoch), and augmentation from the position."""
+    """A batch source whose order comes from (seed, epoch), and augmentation from the position.
+
+    ``place`` is (rank, processes): each process reads its own part of every batch.
+    """
 
     examples: Examples
     batch_size: int
     seed: int
     augment: Augment | None = None
+    place: tuple[int, int] = (0, 1)
 
     def __len__(self) -> int:
         return count_batches(len(self.examples), self.batch_size)
@@ -75,13 +80,57 @@ class ShuffledBatches:
     def batches(self, epoch: int, start: int) -> Iterator[Batch]:
         return self.at(epoch, range(start, len(self)))
 
+    def plan(self, order: np.random.Generator) -> list[np.ndarray]:
+        """Draw the rows of each of an epoch's batches. Processes split them along axis 0."""
+        return split(order.permutation(self.examples.rows), self.batch_size)
+
     def at(self, epoch: int, positions: Sequence[int]) -> Iterator[Batch]:
         """Yield these of an epoch's batches."""
-        order = np.random.default_rng(derive(self.seed, "order", epoch))
-        chunks = split(order.permutation(self.examples.rows), self.batch_size)
-        batches = self.examples.read([chunks[position] for position in positions], epoch)
-        for batch, position in zip(batches, positions, strict=True):
+        (rank, size), plan = (
+            self.place,
+            self.plan(np.random.default_rng(derive(self.seed, "order", epoch))),
+        )
+        whole = [plan[position] for position in positions]
+        own = whole if size == 1 else [np.array_split(rows, size)[rank] for rows in whole]
+        pairs = list(zip(own, whole, strict=True))
+        batches = self.examples.read([(a if len(a) else b[:1]).ravel() for a, b in pairs], epoch)
+        for batch, position, (part, rows) in zip(batches, positions, pairs, strict=True):
             if self.augment is not None:
-                draws = np.random.default_rng(derive(self.seed, "augment", epoch, position))
-                batch = self.augment(batch, draws)
-            yield batch
+                seed = derive(self.seed, "augment", epoch, position, *[rank] * (rank > 0))
+                batch = self.augment(batch, np.random.default_rng(seed))
+            yield batch if size == 1 else replace(batch, part=(part.size, rows.size))
+
+
+@dataclass(frozen=True)
+class IdentityBatches(ShuffledBatches):
+    """Batches of different identities, with ``each`` pictures of every one, side by side.
+
+    Identities take turns, and each goes through its pictures in a random order, so one with few
+    repeats them.
+    """
+
+    each: int = 4
+
+    @functools.cached_property
+    def _members(self) -> list[np.ndarray]:
+        rows, targets = self.examples.rows, self.examples.targets
+        rows = rows[np.argsort(targets[rows], kind="stable")]
+        return np.split(rows, np.flatnonzero(np.diff(targets[rows])) + 1)
+
+    def __len__(self) -> int:
+        return -(-max(len(self.examples), self.each * len(self._members)) // self.batch_size)
+
+    def plan(self, order: np.random.Generator) -> list[np.ndarray]:
+        members, n_batches = self._members, len(self)
+        count = min(self.batch_size // self.each, len(members))
+        in_a_round = len(members) // count
+        rounds = range(-(-n_batches // in_a_round))
+        turns = [order.permutation(len(members))[: in_a_round * count] for _ in rounds]
+        chosen = np.concatenate(turns)[: n_batches * count]
+        needed = self.each * np.bincount(chosen, minlength=len(members))
+        drawn = [
+            np.resize(order.permutation(rows), n) for rows, n in zip(members, needed, strict=True)
+        ]
+        rows = np.empty((len(chosen), self.each), np.int64)
+        rows[np.argsort(chosen, kind="stable")] = np.concatenate(drawn).reshape(-1, self.each)
+        return list(rows.reshape(n_batches, count, self.each))

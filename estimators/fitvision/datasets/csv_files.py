@@ -239,6 +239,28 @@ def _as_images(table: _Table, rows: np.ndarray, shape: Sequence[int] | None) -> 
     return rows.reshape(-1, *shape)
 
 
+def _path_column(table: _Table, path: Column | None) -> int | None:
+    files = [i for i, cell in enumerate(table.sample[0][1]) if _is_file(cell)]
+    files = files or [i for i, cell in enumerate(table.sample[-1][1]) if _is_file(cell)]
+    if path is None and len(files) > 1:
+        names = first_few([table.name(i) for i in files])
+        raise ValueError(f"{table.file} has several columns of pictures ({names}). Pass path=.")
+    return table.find(path) if path is not None else files[0] if files else None
+
+
+def load_inputs(file: Path, shape: tuple[int, ...]) -> np.ndarray:
+    """Read a CSV file's pictures, or its rows for a model of this shape. Labels are optional."""
+    table = _Table.read(file.absolute(), None, None)
+    if (paths := _path_column(table, None)) is not None:
+        files = [_picture(table, n, cells[paths], table.file.parent) for n, cells in table.rows()]
+        return np.array(files, dtype=object)
+    columns = _pixel_columns(table, [])
+    if len(columns) != math.prod(shape[1:] or shape):
+        columns = _pixel_columns(table, _label_columns(table, None))
+    rows = np.array([_pixels(table, *row, columns) for row in table.rows()])
+    return _as_images(table, rows, None)
+
+
 def load_csv(
     file: str | os.PathLike[str],
     *,
@@ -292,12 +314,7 @@ def load_csv(
     ('1.jpg', ['cat', 'dog'])
     """
     table = _Table.read(Path(file).expanduser().absolute(), encoding, path)
-    files = [i for i, cell in enumerate(table.sample[0][1]) if _is_file(cell)]
-    files = files or [i for i, cell in enumerate(table.sample[-1][1]) if _is_file(cell)]
-    if path is None and len(files) > 1:
-        names = first_few([table.name(i) for i in files])
-        raise ValueError(f"{table.file} has several columns of pictures ({names}). Pass path=.")
-    paths = table.find(path) if path is not None else files[0] if files else None
+    paths = _path_column(table, path)
     if label is None:
         targets = _label_columns(table, paths)
     else:

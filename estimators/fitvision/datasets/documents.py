@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import json
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 from xml.parsers import expat
 
+from fitvision.checkpoint.journal import replace_file
 from fitvision.datasets.tables import encoding_of
 
 MAX_BYTES, MAX_JSON_BYTES = 8 << 20, 2 << 30
@@ -38,13 +40,34 @@ def read_json(path: Path) -> Any:
 
 def read_yaml(path: Path) -> Any:
     """Parse a YAML file. Every scalar stays text, so a class named ``no`` or ``010`` survives."""
+    return plain_yaml(compose_yaml(path), path)
+
+
+def write_yaml(path: Path, content: Mapping[str, Any]) -> None:
+    """Write a YAML file atomically."""
     import yaml
 
-    text = read_text(path)
+    text = yaml.safe_dump(
+        dict(content), sort_keys=False, allow_unicode=True, default_flow_style=None
+    )
+    if text.startswith("{"):  # only scalars, which would share one line
+        text = yaml.safe_dump(dict(content), sort_keys=False, allow_unicode=True)
+    replace_file(path, lambda file: file.write_text(text, "utf-8"))
+
+
+def compose_yaml(path: Path) -> Any:
+    """Give a YAML file's tree of nodes, which know their lines."""
+    return compose_text(read_text(path), path)
+
+
+def compose_text(text: str, path: Path) -> Any:
+    """Give the tree of nodes of YAML text. ``path`` names it in errors."""
+    import yaml
+
     loader = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
     try:
         _check_extent(yaml.parse(text, loader), path)
-        return _plain(yaml.compose(text, loader), path)
+        return yaml.compose(text, loader)
     except yaml.YAMLError as error:
         mark = getattr(error, "problem_mark", None)
         problem = getattr(error, "problem", None) or error
@@ -78,17 +101,18 @@ def _check_extent(events: Any, path: Path) -> None:
             )
 
 
-def _plain(node: Any, path: Path) -> Any:
+def plain_yaml(node: Any, path: Path) -> Any:
+    """Turn a node into text, lists and dicts."""
     if node is None or node.id == "scalar":
         absent = node is None or (not node.style and node.value in ("", "~", "null"))
         return None if absent else node.value
     if node.id == "sequence":
-        return [_plain(item, path) for item in node.value]
+        return [plain_yaml(item, path) for item in node.value]
     mapping = {}
     for key, value in node.value:
         if key.id != "scalar" or key.value in mapping:
             raise ValueError(f"{path}, line {key.start_mark.line + 1}: a repeated or nested key.")
-        mapping[key.value] = _plain(value, path)
+        mapping[key.value] = plain_yaml(value, path)
     return mapping
 
 

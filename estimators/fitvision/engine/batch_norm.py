@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
@@ -14,6 +15,11 @@ from fitvision.engine.callbacks import Callback
 
 if TYPE_CHECKING:
     from fitvision.engine.loop import Run
+
+
+def batches_for(precise_bn: Any) -> int:
+    """Count the batches that a ``precise_bn`` setting asks for."""
+    return 300 if precise_bn is True or precise_bn is np.True_ else int(precise_bn)
 
 
 def batch_norms(model: nn.Module) -> list[_BatchNorm]:
@@ -31,6 +37,8 @@ def lone_sample_allowed(model: nn.Module) -> Iterator[None]:
 
     with ExitStack() as undo:
         for layer in batch_norms(model):
+            if isinstance(layer, nn.SyncBatchNorm):  # the other processes wait for its statistics
+                continue
             undo.callback(setattr, layer, "training", True)
             undo.enter_context(layer.register_forward_pre_hook(choose_mode))
         yield

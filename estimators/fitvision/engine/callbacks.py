@@ -14,7 +14,8 @@ class Callback:
 
     Each hook gets the run, which offers ``model``, ``optimizer``, ``history``, ``epoch`` and
     ``step`` (the numbers completed so far), ``progress`` (0 to 1) and ``stop()``. A plain
-    function of the run may stand in for a callback with only ``on_epoch_end``.
+    function of the run may stand in for a callback with only ``on_epoch_end``. With several
+    devices it runs in every process, so write files only where ``run.rank`` is 0.
 
     Examples
     --------

@@ -16,9 +16,14 @@ class Clock:
     def __init__(self, max_time: float | None = None) -> None:
         self.limit = math.inf if max_time is None else float(max_time)
         self.reserve = 0.0
+        self.agreed_share: float | None = None  # the lead's, where several processes train
         self._created = self._started = self._ticked = monotonic()
         self._trained_before = 0.0
         self._step_seconds = 0.0
+
+    def defer(self) -> None:
+        """Never run out, and so leave it to another process to keep the time."""
+        self.reserve = -math.inf
 
     def elapsed(self) -> float:
         """Give the seconds spent, counting those before a resume."""
@@ -39,6 +44,10 @@ class Clock:
         """Give the share of the training time that has passed; 0 without a limit."""
         if self.limit == math.inf:
             return 0.0
+        return self.own_share() if self.agreed_share is None else self.agreed_share
+
+    def own_share(self) -> float:
+        """Give that share as this process has timed it."""
         trained = self._trained()
         return trained / max(trained + max(self.remaining(), 0.0), 1e-9)
 

@@ -18,6 +18,7 @@ from fitvision.engine.callbacks import Callback
 from fitvision.engine.clock import Clock
 from fitvision.engine.meter import LossMeter, diverged
 from fitvision.engine.runtime import Runtime
+from fitvision.engine.team import Team, gradients_averaged
 from fitvision.structures import Batch, BatchSource
 
 
@@ -37,6 +38,8 @@ class Run:
         Called before each step, to set the learning rates.
     frozen
         Modules that stay in evaluation mode.
+    team
+        The processes that take each step together.
     """
 
     model: nn.Module
@@ -51,6 +54,7 @@ class Run:
     accumulate: int = 1
     frozen: Sequence[nn.Module] = ()
     clock: Clock = field(default_factory=Clock)
+    team: Team = field(default_factory=Team)
     callbacks: Sequence[Callback] = ()
     history: list[dict[str, Any]] = field(default_factory=list)
 
@@ -58,12 +62,19 @@ class Run:
         self.first_epoch = self.epoch = len(self.history)
         self.step = 0
         self.batch = 0  # completed in this epoch
+        self.n_seen = 0  # samples, in all processes and since this run was made
         self.rate = 0.0  # of the latest step
         self.stopped = False
         self.between_steps = True
         self.meter = LossMeter()
+        self._together: Any = None
         scaled = self.runtime.precision == "float16"
         self.scaler = torch.amp.GradScaler(self.runtime.device.type) if scaled else None
+
+    @property
+    def rank(self) -> int:
+        """This process's number among those that train. Only 0 should write files."""
+        return self.team.rank
 
     @property
     def total_steps(self) -> int:
@@ -87,12 +98,26 @@ class Run:
     def train(self) -> None:
         """Train until the epochs or the time are used up, or a callback stops the run."""
         with ExitStack() as clean_up:
+            if self.team.size > 1:
+                if isinstance(self.optimizer, torch.optim.LBFGS):
+                    raise ValueError("L-BFGS searches on one process's loss. Give it one device.")
+                self._together = clean_up.enter_context(gradients_averaged(self.model, self.losses))
+                clean_up.callback(setattr, self, "_together", None)
             for callback in self.callbacks:
                 callback.on_fit_start(self)
                 clean_up.callback(callback.on_fit_end, self)
             self.clock.start()
+            self._agree()
             while not self.finished or self.batch:
                 self._train_epoch()
+                self._agree()
+
+    def _agree(self) -> None:
+        """Stop if any process would, and follow the lead's clock."""
+        if self.team.size > 1:
+            share = self.clock.own_share() if self.team.leads else 0.0
+            stopped, self.clock.agreed_share = self.team.largest(self.stopped, share)
+            self.stopped = bool(stopped)
 
     def _train_epoch(self) -> None:
         self.enter_training_mode()
@@ -102,12 +127,14 @@ class Run:
             self.stopped = self.clock.tick()
             for callback in self.callbacks:
                 callback.on_step_end(self)
+            self._agree()
         self.between_steps = False
         self.check_finite()
-        if not self.meter.n_samples:
+        self.meter.pool(self.team)
+        if not (means := self.team.agree(self.meter.means())):
             raise ValueError("The training data gave no batches.")
         self.epoch, self.batch = self.epoch + 1, 0
-        self.history.append({"epoch": self.epoch, **self.meter.means(), "lr": self.rate})
+        self.history.append({"epoch": self.epoch, **means, "lr": self.rate})
         self.last_meter, self.meter = self.meter, LossMeter()
         for callback in self.callbacks:
             callback.on_epoch_end(self)
@@ -125,7 +152,7 @@ class Run:
         if self.set_rate is not None:
             self.set_rate(self)
         self.rate = float(self.optimizer.param_groups[0]["lr"])
-        with self.randomness("step", self.epoch, self.batch):
+        with self.randomness("step", self.epoch, self.batch, *[self.rank] * (self.rank > 0)):
             results = self._backward(group)
             if isinstance(self.optimizer, torch.optim.LBFGS):
                 self.optimizer.step(lambda: sum(r["loss"] for r in self._backward(group)))
@@ -137,7 +164,8 @@ class Run:
         self.step += 1
         self.batch += len(group)
         for batch, losses in zip(group, results, strict=True):
-            self.meter.add(losses, len(batch), self.step)
+            self.n_seen += batch.counts[1]
+            self.meter.add(losses, batch.counts[0], self.step)
         self.between_steps = True
         return results[-1]["loss"]
 
@@ -145,15 +173,19 @@ class Run:
         parameters = [p for part in self.optimizer.param_groups for p in part["params"]]
         for parameter in parameters:  # zero_grad() adds a profiler scope to each step
             parameter.grad = None
-        n_samples = sum(map(len, group))
+        n_samples = sum(batch.counts[1] for batch in group)
         results = []
         for batch in group:
-            with lone_sample_allowed(self.model) if len(batch) == 1 else nullcontext():
-                losses = self.losses(batch)
-            first, *others = losses.values()
-            total = sum(others, first)
-            share = total if len(group) == 1 else total * (len(batch) / n_samples)
-            (share if self.scaler is None else self.scaler.scale(share)).backward()
+            waits = self._together is not None and batch is not group[-1]
+            with self._together.no_sync() if waits else nullcontext():
+                with lone_sample_allowed(self.model) if len(batch) == 1 else nullcontext():
+                    losses = (self._together or self.losses)(batch)
+                first, *others = losses.values()
+                total = sum(others, first)
+                # The processes' gradients are averaged, and should count by their samples.
+                weight = self.team.size * batch.counts[0] / n_samples
+                share = total if weight == 1 else total * weight
+                (share if self.scaler is None else self.scaler.scale(share)).backward()
             results.append({k: v.detach() for k, v in {**losses, "loss": total}.items()})
         if self.grad_clip is not None:
             if self.scaler is not None:
@@ -196,7 +228,8 @@ class Run:
         self.first_epoch, self.epoch = state["first_epoch"], state["epoch"]
         self.step, self.batch, self.stopped = state["step"], state["batch"], state["stopped"]
         self.rate = state["rate"]
-        self.meter.load_state_dict(state["meter"])
+        if self.team.leads:
+            self.meter.load_state_dict(state["meter"])
         self.clock.load_state_dict(state["clock"])
         if self.scaler is not None and state["scaler"]:
             self.scaler.load_state_dict(state["scaler"])

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fitvision.engine.team import Team
+
 
 class LossMeter:
     """An epoch's losses. They stay on the device until enough have gathered to read at once.
@@ -46,7 +48,17 @@ class LossMeter:
 
     def means(self) -> dict[str, float]:
         """Give each loss's mean over the samples read so far."""
-        return {name: total / self.n_samples for name, total in self.weighted.items()}
+        return {name: total / max(self.n_samples, 1) for name, total in self.weighted.items()}
+
+    def pool(self, team: Team) -> None:
+        """Move all the processes' sums to the lead."""
+        if team.size > 1:
+            states = team.gather(self.state_dict())
+            self.weighted, self.summed, self.n_samples = {}, {}, 0
+            for state in states if team.leads else ():
+                self.n_samples += state["n_samples"]
+                for own, given in ((self.weighted, "weighted"), (self.summed, "summed")):
+                    own.update({k: own.get(k, 0.0) + v for k, v in state[given].items()})
 
     def state_dict(self) -> dict[str, Any]:
         self.read()

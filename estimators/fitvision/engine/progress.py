@@ -53,7 +53,6 @@ class Progress(Callback):
     def on_fit_start(self, run: Run) -> None:
         self._started = self._shown = monotonic()
         self._first_progress: float | None = None
-        self._samples = -run.meter.n_samples
         if _can_redraw():
             self._bar = _bar(total=1.0, bar_format="{percentage:3.0f}%|{bar}| {desc}")
 
@@ -65,7 +64,6 @@ class Progress(Callback):
             self._show(run, keep=self._bar is None)
 
     def on_epoch_end(self, run: Run) -> None:
-        self._samples += run.last_meter.n_samples
         if self.each_epoch or run.finished:
             self._show(run, keep=self.each_epoch or self._bar is None)
 
@@ -91,7 +89,7 @@ class Progress(Callback):
         timed = run.clock.share_used() * run.total_steps > run.step
         parts = [epoch if timed else f"{epoch}/{run.first_epoch + run.epochs}"]
         parts += [f"{name} {row[name]:.4f}" for name in ("loss", "val_score") if name in row]
-        parts.append(f"{(self._samples + run.meter.n_samples) / seconds:,.0f} {self.unit}/s")
+        parts.append(f"{run.n_seen / seconds:,.0f} {self.unit}/s")
         gained = run.progress - (self._first_progress or 0.0)
         if run.finished:
             parts.append(f"done in {_duration(seconds)}")

@@ -2,8 +2,14 @@
 
 from __future__ import annotations
 
-from contextlib import AbstractContextManager, nullcontext
+import functools
+import multiprocessing
+import os
+import tempfile
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
+from numbers import Integral
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,11 +18,41 @@ from torch import Tensor, nn
 PRECISIONS = ("auto", "float32", "float64", "bfloat16", "float16")
 
 
-def resolve_device(device: str | torch.device) -> torch.device:
-    """Turn the ``device`` parameter into a device that this machine has."""
+_this_process = os.getpid  # a forked worker must make its own claim
+
+
+@functools.cache
+def _claim(process: int) -> tuple[int, Any]:
+    """Take the lowest number that no other live worker of this user holds, with its lock."""
+    from filelock import FileLock, Timeout
+
+    owner = os.getuid() if hasattr(os, "getuid") else ""
+    for number in range(1024):
+        lock = FileLock(
+            Path(tempfile.gettempdir(), f"fitvision-{owner}-worker-{number}"), thread_local=False
+        )
+        with suppress(Timeout, OSError):
+            lock.acquire(timeout=0)
+            return number, lock
+    return process, None
+
+
+def automatic_device() -> str:
+    """Pick the best device. The worker processes of a search take the GPUs in turn."""
+    if not torch.cuda.is_available():
+        return "mps" if torch.backends.mps.is_available() else "cpu"
+    count, in_worker = torch.cuda.device_count(), multiprocessing.parent_process() is not None
+    if count > 1 and in_worker and torch.cuda.current_device() == 0:
+        return f"cuda:{_claim(_this_process())[0] % count}"
+    return "cuda"
+
+
+def resolve_device(device: Any) -> torch.device:
+    """Turn the ``device`` parameter into a device that this machine has; of a list, the first."""
+    device = device[0] if isinstance(device, list | tuple) else device
+    device = f"cuda:{device}" if isinstance(device, Integral) else device
     if device == "auto":
-        found = "mps" if torch.backends.mps.is_available() else "cpu"
-        device = "cuda" if torch.cuda.is_available() else found
+        device = automatic_device()
     try:
         chosen = torch.device(device)
     except RuntimeError:

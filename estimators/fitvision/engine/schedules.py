@@ -21,11 +21,22 @@ _DECAYS: dict[str, Callable[[float], float]] = {
 SCHEDULES = tuple(_DECAYS)
 
 
-def rate_factor(name: str, progress: float, warm_up: float = _WARM_UP, final: float = 0) -> float:
-    """Give the share of the peak rate: a linear rise until ``warm_up``, then decay to ``final``."""
+def rate_factor(
+    name: str,
+    progress: float,
+    warm_up: float = _WARM_UP,
+    final: float = 0,
+    start: float = 0,
+    hold: float = 0,
+) -> float:
+    """Give the share of the peak rate.
+
+    It rises from ``start`` until ``warm_up``, stays until ``hold``, and then decays to ``final``.
+    """
     if progress < warm_up:
-        return progress / warm_up
-    return final + (1 - final) * _DECAYS[name]((progress - warm_up) / (1 - warm_up))
+        return start + (1 - start) * progress / warm_up
+    hold = max(hold, warm_up)
+    return final + (1 - final) * _DECAYS[name](max(progress - hold, 0) / (1 - hold))
 
 
 def make_schedule(schedule: Any) -> Callable[[Run], None] | None:

@@ -1,6 +1,7 @@
-"""Scores of predicted objects."""
+"""Scores of predicted objects, and of searches for individuals."""
 
 from fitvision.metrics.coco import evaluate_objects
+from fitvision.metrics.retrieval import evaluate_retrieval
 from fitvision.metrics.scorers import ap_scorer
 
-__all__ = ["ap_scorer", "evaluate_objects"]
+__all__ = ["ap_scorer", "evaluate_objects", "evaluate_retrieval"]

@@ -78,6 +78,16 @@ class Evaluation:
             raise ValueError(f"Sample {self.n_pictures} cannot be scored: {error}.") from None
         self.n_pictures += 1
 
+    def state(self) -> list[tuple[Any, list[_Outcome]]]:
+        """Give each class's outcomes, for another process to sum up."""
+        return list(self.outcomes.items())
+
+    def restore(self, states: list[list[tuple[Any, list[_Outcome]]]]) -> None:
+        """Replace the outcomes by those of several states, in order."""
+        self.outcomes.clear()
+        for label, outcomes in (entry for state in states for entry in state):
+            self.outcomes[label] += [_Outcome(*map(np.asarray, fields)) for fields in outcomes]
+
     def _outcome(self, truth: Instances, found: Instances) -> _Outcome:
         scores = np.zeros(0) if found.scores is None else found.scores
         order = np.argsort(-scores, kind="stable")[: 20 if self.kind == "keypoints" else 100]

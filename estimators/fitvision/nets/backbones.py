@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from fitvision._utils.messages import first_few, unknown
 
 DINOV2 = "vit_small_patch14_dinov2.lvd142m"
+RESNET18 = "resnet18.a1_in1k"
 DINOV2_PATCH = 14  # pixels
 _DINOV2_REPOSITORY = "facebook/dinov2-small"  # its authors' own copy
 
@@ -19,15 +20,31 @@ class WeightsUnavailableError(OSError):
     """Published weights exist, but cannot be downloaded."""
 
 
+def is_name(name: str, *own: str) -> bool:
+    """Tell whether ``name`` is one of ``own``, or one that timm has registered."""
+    if name in own:
+        return True
+    import timm
+
+    return ":" not in name and timm.is_model(name)
+
+
+def not_a_name(name: object, *own: str) -> str:
+    """Say that a model is neither one of ``own`` nor timm's."""
+    import timm
+
+    return (
+        f"{unknown('model', name, [*own, *timm.list_models()])} Use {', '.join(map(repr, own))}, "
+        "a name from timm.list_models(), or your own module."
+    )
+
+
 def configuration(name: str) -> Any:
     """Give timm's description of a model's weights. Only registered names are accepted."""
     import timm
 
-    if ":" in name or not timm.is_model(name):
-        raise ValueError(
-            unknown("model", name, ["auto", "mlp", "cnn", *timm.list_models()])
-            + " Use 'auto', 'mlp', 'cnn', a name from timm.list_models(), or your own module."
-        )
+    if not is_name(name):
+        raise ValueError(not_a_name(name, "auto", "mlp", "cnn"))
     try:
         return timm.get_pretrained_cfg(name) or timm.models.PretrainedCfg()
     except RuntimeError:
@@ -97,9 +114,10 @@ class _TokenAndMean(nn.Module):
         return torch.cat([tokens[:, 0], tokens[:, self.network.num_prefix_tokens :].mean(1)], 1)
 
 
-def _created(
+def created(
     name: str, shape: tuple[int, ...], weights: Mapping[str, Tensor] | None, **options: Any
 ) -> Any:
+    """Build a timm network for (C, H, W) inputs, with all of ``weights`` if they are given."""
     import timm
 
     described = configuration(name)
@@ -128,7 +146,7 @@ def feature_maps(
         patch = DINOV2_PATCH if "patch14" in name else 1
         size = patch * round(shape[1] / patch), patch * round(shape[2] / patch)
     try:
-        return _created(name, (shape[0], *(size or shape[1:])), weights, features_only=True), size
+        return created(name, (shape[0], *(size or shape[1:])), weights, features_only=True), size
     except (AttributeError, NotImplementedError, AssertionError) as error:
         raise ValueError(f"{name} gives no feature maps ({error}). Try 'resnet18'.") from None
 
@@ -137,7 +155,7 @@ def backbone(
     name: str, shape: tuple[int, ...], weights: Mapping[str, Tensor] | None
 ) -> tuple[nn.Module, int]:
     """Give the network without its classifier, for (C, H, W) inputs, and its feature count."""
-    network = _created(name, shape, weights, num_classes=0)
+    network = created(name, shape, weights, num_classes=0)
     if "dinov2" in name:
         return _TokenAndMean(network), 2 * network.num_features
     return network, getattr(network, "head_hidden_size", None) or network.num_features

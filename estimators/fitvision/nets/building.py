@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 from torch import Tensor, nn
 
-from fitvision.nets import backbones, descriptions, small
+from fitvision.nets import backbones, descriptions, reid, small
 from fitvision.nets.built_in import GRAPH, Architecture, BuiltIn
 from fitvision.nets.graph import CLASSIFIER_FEATURES, Graph
 from fitvision.nets.object_nets import TASKS, build_object_net
@@ -25,6 +25,8 @@ def build(
     name, shape, options = architecture.name, architecture.input_shape, architecture.options
     if options.get("task") in TASKS:
         return build_object_net(architecture, weights, backbone)
+    if options.get("task") == reid.TASK:
+        return reid.build_identity_net(architecture, weights, backbone)
     body: nn.Module
     if name == "mlp":
         body, n_features = small.mlp(math.prod(shape))

@@ -7,12 +7,15 @@ from fitvision.plotting.activation import ActivationMapDisplay
 from fitvision.plotting.curves import HistoryDisplay
 from fitvision.plotting.drawing import draw_objects
 from fitvision.plotting.objects import ObjectsDisplay, PrecisionRecallDisplay
+from fitvision.plotting.retrieval import CMCDisplay, MatchesDisplay
 from fitvision.plotting.samples import AugmentationDisplay, MistakesDisplay
 
 __all__ = [
     "ActivationMapDisplay",
     "AugmentationDisplay",
+    "CMCDisplay",
     "HistoryDisplay",
+    "MatchesDisplay",
     "MistakesDisplay",
     "ObjectsDisplay",
     "PrecisionRecallDisplay",

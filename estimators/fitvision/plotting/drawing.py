@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import colorsys
+from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from fitvision._utils.seeds import derive
+from fitvision.checkpoint.journal import replace_file
+from fitvision.datasets.decoding import is_path
 from fitvision.datasets.pictures import Pictures
 from fitvision.datasets.spec import InputSpec
 from fitvision.structures import Instances, masks
@@ -117,3 +121,19 @@ def draw_objects(
     if found.keypoints is not None and len(found):
         _draw_points(image, found, zoom, width)
     return image
+
+
+def drawn(picture: Any, result: Any) -> Image.Image:
+    """Draw a picture's objects on it, or its label."""
+    return (draw_objects if isinstance(result, Instances) else captioned)(picture, result)
+
+
+def save_drawings(folder: Path, pictures: Sequence[Any], results: Iterable[Any]) -> None:
+    """Write each picture with its result as a JPEG, named after its file if it has one."""
+    taken = set[str]()
+    for index, (picture, result) in enumerate(zip(pictures, results, strict=True)):
+        stem = Path(picture).stem if is_path(picture) else f"image{index}"
+        while stem.lower() in taken:
+            stem = f"{stem}-{index}"
+        taken.add(stem.lower())
+        replace_file(folder / f"{stem}.jpg", drawn(picture, result).save)

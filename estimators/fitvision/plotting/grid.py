@@ -33,7 +33,7 @@ def image_samples(estimator: Estimator, X: Any, *, classifier: bool = False) -> 
     check_is_fitted(estimator)
     if isinstance(estimator, ObjectEstimator):
         raise TypeError(f"This plot is not for a {type(estimator).__name__}. Use ObjectsDisplay.")
-    if classifier and not hasattr(estimator, "classes_"):
+    if classifier and not hasattr(estimator, "predict_proba"):
         raise TypeError(f"This plot is for a Classifier, not a {type(estimator).__name__}.")
     if not estimator._spec.is_image:
         raise ValueError("This plot shows images, and the model was fitted on feature rows.")

@@ -56,7 +56,7 @@ class AugmentationDisplay(PictureGrid):
 
         Parameters
         ----------
-        estimator : fitted Classifier or Regressor
+        estimator : fitted Classifier, Regressor or ReIdentifier
         X : array-like
             Images, of which ``n_images`` evenly spaced ones are shown.
         n_images, n_views : int
@@ -69,7 +69,7 @@ class AugmentationDisplay(PictureGrid):
         samples, spec = image_samples(estimator, X), estimator._spec
         rows = np.unique(np.linspace(0, len(samples) - 1, n_images).astype(int))
         views = [as_batch(estimator, samples, rows)]
-        transform = require("transform", vars(estimator)["transform"])
+        transform = require("transform", vars(estimator).get("transform"))
         training = conform(with_transform(samples[rows], transform), spec, "X")
         draws, to = (
             np.random.default_rng(random_state),

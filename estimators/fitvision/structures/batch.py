@@ -16,6 +16,9 @@ class Batch:
     ``weights`` are (N,) and average 1 over the training set. After mixup, sample ``i`` is
     ``mix[i]`` of itself and the rest of sample ``i - 1``. With ``features``, a frozen backbone's
     maps of the pictures, the inputs hold only their shape.
+
+    Where several processes split a batch, ``part`` counts this one's samples and the whole batch's.
+    A process that is left without any gets a stand-in, and counts 0.
     """
 
     inputs: Tensor
@@ -23,6 +26,12 @@ class Batch:
     weights: Tensor | None = None
     mix: Tensor | None = None
     features: list[Tensor] | None = None
+    part: tuple[int, int] | None = None
 
     def __len__(self) -> int:
         return len(self.inputs)
+
+    @property
+    def counts(self) -> tuple[int, int]:
+        """The samples that count here, and in all processes together."""
+        return self.part or (len(self.inputs),) * 2

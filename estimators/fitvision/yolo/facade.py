@@ -19,13 +19,11 @@ from fitvision._utils.messages import unknown, warn
 from fitvision._utils.modules import put
 from fitvision._utils.seeds import draw_seed, generators_restored, seeded
 from fitvision.checkpoint import CheckpointError, tensors
-from fitvision.checkpoint.journal import replace_file
 from fitvision.datasets.decoding import is_path
 from fitvision.nets import Architecture, BuiltIn, build, descriptions, weight_files
 from fitvision.nets.built_in import GRAPH
 from fitvision.nets.weight_files import WeightFile
-from fitvision.plotting import draw_objects
-from fitvision.plotting.drawing import captioned
+from fitvision.plotting.drawing import save_drawings
 from fitvision.yolo import arguments, runs, sources, training, translation
 
 _TRAINERS: dict[str, Any] = {
@@ -405,16 +403,8 @@ class YOLO:
         results = self._estimator(args).predict(np.fromiter(files, object, len(files)))
         self.files = files
         if args["save"]:
-            self.save_dir, taken = (
-                runs.new_folder(args, self._task("predict"), "predict"),
-                set[str](),
-            )
-            for index, (picture, found) in enumerate(zip(files, results, strict=True)):
-                stem = Path(picture).stem if is_path(picture) else f"image{index}"
-                stem = f"{stem}-{index}" if stem.lower() in taken else stem
-                taken.add(stem.lower())
-                draw = captioned if self.task == "classify" else draw_objects
-                replace_file(self.save_dir / f"{stem}.jpg", draw(picture, found).save)
+            self.save_dir = runs.new_folder(args, self._task("predict"), "predict")
+            save_drawings(self.save_dir, files, results)
         return results
 
     def export(self, path: PathLike | None = None, **kwargs: Any) -> Path:

@@ -59,15 +59,6 @@ def latest(task: str, project: Any = None, name: Any = None) -> Path:
     return max(folders, key=lambda f: max(p.stat().st_mtime_ns for p in f.iterdir())).absolute()
 
 
-def write_yaml(path: Path, content: Mapping[str, Any]) -> None:
-    import yaml
-
-    text = yaml.safe_dump(
-        dict(content), sort_keys=False, allow_unicode=True, default_flow_style=None
-    )
-    replace_file(path, lambda file: file.write_text(text, "utf-8"))
-
-
 @dataclass
 class Recorder(Callback):
     """Writes the weights and the results after each epoch, ahead of its checkpoint."""
@@ -78,10 +69,12 @@ class Recorder(Callback):
     begin: Callable[[], None] | None = None
 
     def on_fit_start(self, run: Run) -> None:
-        if self.begin is not None:
+        if self.begin is not None and not run.rank:
             self.begin()
 
     def on_epoch_end(self, run: Run) -> None:
+        if run.rank:
+            return
         ema, validation = (
             next(c for c in run.callbacks if isinstance(c, kind)) for kind in (Ema, Validation)
         )

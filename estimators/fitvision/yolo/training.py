@@ -7,13 +7,14 @@ import os
 import shutil
 import tempfile
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from fitvision._estimators.trainable import Trainable
 from fitvision.checkpoint import folder, rotation
 from fitvision.checkpoint.journal import replace_file
-from fitvision.datasets.documents import read_yaml
+from fitvision.datasets.documents import read_yaml, write_yaml
 from fitvision.nets import weight_files
 from fitvision.nets.weight_files import WeightFile
 from fitvision.yolo import arguments, runs, sources, translation
@@ -66,9 +67,9 @@ class Job:
     def start(self, description: Mapping[str, Any], weights: WeightFile | None) -> Path:
         """Train in a new folder. Nothing is left there, or replaced, unless the set-up succeeds."""
         run = runs.new_folder(self.args, self.task, "train")
-        was_empty, model = not any(run.iterdir()), runs.START if weights else runs.DESCRIPTION
+        model = runs.START if weights else runs.DESCRIPTION
         with tempfile.TemporaryDirectory() as staging:
-            runs.write_yaml(Path(staging, runs.DESCRIPTION), description)
+            write_yaml(Path(staging, runs.DESCRIPTION), description)
             if weights:
                 weight_files.write(Path(staging, runs.START), weights)
 
@@ -78,15 +79,16 @@ class Job:
                         run / name, functools.partial(shutil.copyfile, Path(staging, name))
                     )
                 record = {"task": self.task, "mode": "train", "model": model}
-                runs.write_yaml(run / runs.ARGS, {**record, **self.args})
+                write_yaml(run / runs.ARGS, {**record, **self.args})
                 self._start_from(run, model)
 
             self._start_from(Path(staging), model)
             try:
                 self._train(run, begin, resume=False)
             finally:
-                if was_empty and not (run / runs.ARGS).exists():
-                    shutil.rmtree(run)
+                for unused in (run / runs.CHECKPOINTS, run):
+                    with suppress(OSError):  # it has files, which may be another launch's
+                        unused.rmdir()
         return run
 
     def resume(self, run: Path, model: str) -> None:

@@ -28,11 +28,12 @@ _ENDLESS = 1_000_000  # epochs, of a run that its time ends
 _CLIP = 10.0
 
 
-def device(value: Any) -> str:
-    """Spell a device as torch does."""
-    value = value[0] if isinstance(value, list) and len(value) == 1 else value
-    if isinstance(value, list) or "," in str(value):
-        raise ValueError(f"device={value!r} names several devices. Give one.")
+def device(value: Any) -> Any:
+    """Spell a device, or a list of them, as the estimators do."""
+    if isinstance(value, str) and "," in value:
+        value = [int(p) if p.isdecimal() else p for p in value.replace(",", " ").split()]
+    if isinstance(value, list):
+        return device(value[0]) if len(value) == 1 else [device(entry) for entry in value]
     return (
         "auto" if value in (None, -1) else f"cuda:{value}" if isinstance(value, int) else str(value)
     )

@@ -1,0 +1,1 @@
+"""The ``fitvision`` command."""

@@ -1,0 +1,202 @@
+"""A run's resolved configuration: checked, typed, and able to be written back."""
+
+from __future__ import annotations
+
+import math
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from fitvision._cli import aliases
+from fitvision._cli.coercion import coerce, unpacked
+from fitvision._cli.settings import Setting
+from fitvision._estimators.classifier import Classifier
+from fitvision._estimators.constraints import ALLOWED, Kind, allows, refusal
+from fitvision._estimators.detector import Detector, Segmenter
+from fitvision._estimators.pose_estimator import PoseEstimator
+from fitvision._estimators.regressor import Regressor
+from fitvision._estimators.reidentifier import ReIdentifier
+from fitvision._estimators.trainable import Trainable
+from fitvision._utils.messages import unknown
+
+TASKS: dict[str, type[Trainable]] = {
+    "classify": Classifier,
+    "regress": Regressor,
+    "detect": Detector,
+    "segment": Segmenter,
+    "pose": PoseEstimator,
+    "reid": ReIdentifier,
+}
+_TEXT = Kind("text", lambda value: isinstance(value, str) and "\0" not in value)
+_TEXTS = Kind("a list of it", lambda v: isinstance(v, list) and all(map(_TEXT.holds, v)))
+_SWITCH, _COUNT, _AMOUNT = ALLOWED["resume"], ALLOWED["workers"][1:], ALLOWED["margin"]
+# The keys that are no parameter of an estimator.
+_OF_RUN: dict[str, Sequence[Kind | str | None]] = {
+    "task": tuple(TASKS),
+    **dict.fromkeys(("data", "val_data", "output_dir", "weights", "images"), (None, _TEXT)),
+    **dict.fromkeys(("test_data", "label"), (None, _TEXTS, _TEXT)),
+    "tensorboard": _SWITCH,
+    "test_precise_bn": _SWITCH,
+    "test_precise_bn_batches": ALLOWED["patience"],
+    "test_precise_bn_data": (None, _TEXT),
+    "test_image_size": ALLOWED["image_size"],
+    **{"warm_up_steps": _COUNT, "hold_epochs": _COUNT, "final_lr": _AMOUNT},
+}
+_DATA_KEYS = ("data", "val_data", "test_data", "test_precise_bn_data")
+_AS_WRITTEN = (*_DATA_KEYS, "output_dir", "weights", "images", "label")
+_NOT_HERE = {
+    **dict.fromkeys(
+        ("callbacks", "criterion", "transform"), "is code, which a config cannot hold. Use Python"
+    ),
+    "checkpoint_dir": "is always output_dir. Set that",
+    "resume": "is a flag. Pass --resume",
+    "warm_start": "has no use here. Set weights, or pass --resume with more epochs",
+}
+_NAMED_BY_DEFAULT = {"optimizer": "adamw", "schedule": "linear"}
+
+
+def _candidates(name: str, folder: Path | None) -> list[Path]:
+    given = Path(os.path.expanduser(name))
+    return [folder / given, given] if folder else [given]
+
+
+def _data_set(name: str, folder: Path | None) -> str:
+    """Find a path beside its file or from here, or a set by fast-reid's name for it."""
+
+    def squeezed(text: str) -> str:
+        return re.sub("[^a-z0-9]", "", text.lower())
+
+    for path in _candidates(name, folder):
+        if os.path.exists(path):
+            return os.path.abspath(path)
+    root = Path(os.environ.get("FASTREID_DATASETS", "datasets"))
+    for path in sorted(root.glob("*")) if name.isalnum() else ():
+        if path.is_dir() and squeezed(path.name).startswith(squeezed(name) or "-"):
+            return os.path.abspath(path)
+    return name  # reported only if it is needed
+
+
+@dataclass
+class Config:
+    """Typed values by key, and the setting that gave each."""
+
+    values: dict[str, Any]
+    sources: dict[str, Setting]
+
+    @classmethod
+    def resolve(cls, settings: Sequence[Setting]) -> Config:
+        """Check each setting, and let later ones replace earlier ones."""
+        config = cls({}, {})
+        for given in settings:
+            if (setting := aliases.translated(given)) is not None:
+                try:
+                    config._take(setting, given.key)
+                except (ValueError, TypeError) as error:
+                    raise given.problem(error) from None
+        return config
+
+    def _take(self, setting: Setting, spelt: str) -> None:
+        key, _, entry = setting.key.partition(".")
+        if key in _NOT_HERE:
+            raise ValueError(f"{key} {_NOT_HERE[key]}.")
+        if key not in ALLOWED and key not in _OF_RUN:
+            known = {name.upper(): name for name in (*ALLOWED, *_OF_RUN) if name not in _NOT_HERE}
+            same = [known[spelt.upper()]] if spelt.upper() in known else []
+            raise ValueError(unknown("key", spelt, same or [*known.values(), *aliases.NAMES]))
+        value, choices = setting.value, _OF_RUN.get(key) or ALLOWED[key]
+        if entry:
+            earlier = self.values.get(key)
+            name = earlier if isinstance(earlier, str) and earlier != "auto" else None
+            start = {"name": name or _NAMED_BY_DEFAULT[key]} if key in _NAMED_BY_DEFAULT else {}
+            value = value.lower() if entry == "name" and isinstance(value, str) else value
+            value = {**(earlier if isinstance(earlier, dict) else start), entry: value}
+        if key in _AS_WRITTEN:
+            value = self._as_written(key, replace(setting, value=value))
+            if not allows(choices, value):
+                raise refusal(f"The key {spelt!r}", spelt, choices, value)
+        else:
+            value = coerce(spelt, value, choices)
+            if key == "device" and isinstance(value, str) and value.isdecimal():
+                value = f"cuda:{value}"
+            if key in ("model", "pretrained") and isinstance(value, str) and value != "auto":
+                files = [p for p in _candidates(value, setting.folder) if os.path.exists(p)]
+                is_path = key == "pretrained" or value.lower().endswith((".yaml", ".yml"))
+                value = os.path.abspath(files[0]) if files and is_path else value
+        self.values[key], self.sources[key] = value, setting
+
+    @staticmethod
+    def _as_written(key: str, setting: Setting) -> Any:
+        value = setting.value
+        if key in (*_DATA_KEYS, "label") and not (isinstance(value, str) and os.path.exists(value)):
+            value = unpacked(value)
+        if isinstance(value, list) and key not in ("test_data", "label"):
+            if len(value) != 1:
+                raise ValueError(f"{key} takes one path, and got {len(value)}. Merge them first.")
+            (value,) = value
+        if key in ("output_dir", "label") or not allows((_TEXT, _TEXTS), value):
+            return value
+        if isinstance(value, list):
+            return [_data_set(name, setting.folder) for name in value]
+        return _data_set(value, setting.folder)
+
+    def get(self, key: str, default: Any = None) -> Any:
+        value = self.values.get(key)
+        return default if value is None else value
+
+    def problem(self, key: str, message: str) -> ValueError:
+        """Make an error that says where ``key`` was set."""
+        return self.sources[key].problem(message) if key in self.sources else ValueError(message)
+
+    def paths(self, key: str) -> list[Path]:
+        """Give the paths under a key, which must exist."""
+        names = self.get(key, [])
+        paths = [Path(name) for name in ([names] if isinstance(names, str) else names)]
+        for path in paths:
+            if not os.path.exists(path):
+                raise self.problem(
+                    key, f"{key} names {path}, which does not exist. Nothing is downloaded."
+                )
+        return paths
+
+    def parameters(self, task: str) -> dict[str, Any]:
+        """Give the estimator's parameters, refusing those of other tasks."""
+        own = TASKS[task]().get_params(deep=False)
+        for key in self.values:
+            if key not in own and key not in _OF_RUN:
+                tasks = ", ".join(
+                    name for name, kind in TASKS.items() if key in kind().get_params()
+                )
+                raise self.problem(key, f"{key} is for the tasks {tasks}, and this is {task}.")
+        size = self.get("test_image_size")
+        if size is not None and size != self.get("image_size"):
+            raise self.problem(
+                "test_image_size",
+                "A model is tested at the size that it trains at. Make both equal.",
+            )
+        return {key: value for key, value in self.values.items() if key in own}
+
+    def schedule(self, n_samples: int) -> dict[str, Any]:
+        """Turn settings in steps, epochs and rates into the schedule's shares."""
+        keys = [key for key in ("warm_up_steps", "hold_epochs", "final_lr") if key in self.values]
+        for key in keys:
+            needs = {"warm_up_steps": ("epochs", "batch_size"), "hold_epochs": ("epochs",)}
+            if unset := [n for n in needs.get(key, ("lr",)) if self.get(n, "auto") == "auto"]:
+                raise self.problem(key, f"{key} needs {' and '.join(unset)} to be set too.")
+        values, given = self.values, self.get("schedule", "auto")
+        shares = (
+            given if isinstance(given, dict) else {"name": "linear" if given == "auto" else given}
+        )
+        if "warm_up_steps" in keys:
+            steps = math.ceil(n_samples / values["batch_size"] / self.get("accumulate", 1))
+            shares = {
+                **shares,
+                "warm_up": min(values["warm_up_steps"] / steps / values["epochs"], 0.5),
+            }
+        if "hold_epochs" in keys:
+            shares = {**shares, "hold": min(values["hold_epochs"] / values["epochs"], 0.9)}
+        if "final_lr" in keys:
+            shares = {**shares, "final": min(values["final_lr"] / values["lr"], 1)}
+        return {"schedule": shares} if keys else {}

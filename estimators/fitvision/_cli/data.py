@@ -1,0 +1,130 @@
+"""Recognising what a ``data`` path holds, and reading its splits."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fitvision import datasets
+from fitvision._cli.config import Config
+from fitvision.datasets.identities import MARKET_SPLITS, PARTIAL_SPLITS, folder_named
+from fitvision.datasets.yolo import Description
+from fitvision.structures import Instances
+
+TABLES = (".csv", ".tsv", ".txt", ".gz")
+_TRAIN, _VALIDATION = ("train", "training"), ("val", "valid", "validation", "test", "testing")
+
+
+@dataclass(frozen=True)
+class Part:
+    """Labelled samples. With a ``gallery``, they are the queries that search it."""
+
+    X: np.ndarray
+    y: np.ndarray
+    cameras: np.ndarray | None = None
+    gallery: Part | None = None
+
+    def __getitem__(self, rows: np.ndarray) -> Part:
+        return Part(self.X[rows], self.y[rows])
+
+
+Reader = Callable[[], Part]
+
+
+@dataclass(frozen=True)
+class DataSet:
+    """Readers of the splits that a path has. One of a single split has only ``train``."""
+
+    train: Reader | None
+    held: Reader | None = None
+    of_identities: bool = False
+
+    def to_test(self) -> Part:
+        reader = self.held or self.train
+        assert reader is not None
+        return reader()
+
+
+def _reader(load: Callable[..., Any], *args: Any, **options: Any) -> Reader:
+    return lambda: Part(*load(*args, **options))
+
+
+def _search(load: Callable[..., Any], path: Path) -> Reader:
+    return lambda: Part(*load(path, "query"), gallery=Part(*load(path, "gallery")))  # type: ignore[misc]
+
+
+def _coco_file(folder: Path) -> Path | None:
+    files = [file for file in folder.glob("*.json") if not file.name.startswith(".")]
+    named = [
+        file
+        for file in files
+        if any(w in file.name.lower() for w in ("coco", "annot", "instances"))
+    ]
+    return named[0] if len(named) == 1 else None
+
+
+def _one_split(path: Path, config: Config) -> Reader:
+    if path.is_dir():
+        if file := _coco_file(path):
+            return _reader(datasets.load_coco, file)
+        if (path / "Annotations").is_dir() or any(path.glob("*.xml")):
+            return _reader(datasets.load_voc, path)
+        flat = config.get("task") == "reid" and any(path.glob("*_c[0-9]*.*"))
+        return _reader(datasets.load_market if flat else datasets.load_image_folder, path)
+    if path.suffix.lower() == ".json":
+        images = next(iter(config.paths("images")), None)
+        return _reader(datasets.load_coco, path, images)
+    if path.suffix.lower() in TABLES:
+        return _reader(datasets.load_csv, path, label=config.get("label"))
+    raise ValueError(
+        f"{path} is no data set. Give a folder of classes, a CSV, a data YAML, a COCO file, or a "
+        "VOC or Market folder."
+    )
+
+
+def recognise(path: Path, config: Config) -> DataSet:
+    """Find the layout of a file or a folder, reading no sample."""
+    file = path / "data.yaml" if path.is_dir() else path
+    if file.is_file() and file.suffix.lower() in (".yaml", ".yml"):
+        named = Description.read(file).content
+        held = next((name for name in ("val", "valid", "test") if named.get(name)), None)
+        return DataSet(
+            _reader(datasets.load_yolo, file),
+            _reader(datasets.load_yolo, file, held) if held else None,
+        )
+    if not path.is_dir():
+        return DataSet(_one_split(path, config))
+    trains = folder_named(path, MARKET_SPLITS["train"])
+    if (tests := folder_named(path, MARKET_SPLITS["gallery"])) or trains:
+        train = _reader(datasets.load_market, path) if trains else None
+        return DataSet(train, _search(datasets.load_market, path) if tests else None, True)
+    if all(folder_named(path, *names) for names in PARTIAL_SPLITS.values()):
+        return DataSet(None, _search(datasets.load_partial_reid, path), True)
+    splits = {
+        file.stem: _reader(datasets.load_voc, path, file.stem)
+        for file in path.glob("ImageSets/Main/*.txt")
+    }
+    splits = splits or {
+        f.name.lower(): _one_split(f, config)
+        for f in path.iterdir()
+        if f.name.lower() in (*_TRAIN, *_VALIDATION) and f.is_dir()
+    }
+    train = next((splits[name] for name in _TRAIN if name in splits), None)
+    if train is None:
+        return DataSet(_one_split(path, config))
+    return DataSet(train, next((splits[name] for name in _VALIDATION if name in splits), None))
+
+
+def task_of(found: DataSet, y: np.ndarray) -> str:
+    """Give the task that the labels suggest."""
+    if not isinstance(y[0], Instances):
+        fractions = y.dtype.kind == "f" and bool((y % 1).any())
+        return "reid" if found.of_identities else "regress" if fractions else "classify"
+    present = [objects for objects in y if len(objects)]
+    if any(objects.keypoints is not None for objects in present):
+        return "pose"
+    return "segment" if all(objects._shapes is not None for objects in present) else "detect"

@@ -1,0 +1,75 @@
+"""Scoring a model on test sets, and reporting the figures."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+from sklearn.base import is_classifier
+
+from fitvision._cli import data
+from fitvision._cli.config import Config
+from fitvision._cli.data import Part
+from fitvision._cli.outputs import Outputs, table
+from fitvision._estimators import recalibration
+from fitvision._estimators.reidentifier import ReIdentifier
+from fitvision.metrics.retrieval import Retrieval
+
+
+def named_sets(config: Config) -> dict[str, Part]:
+    """Read the sets in ``test_data``."""
+    paths = config.paths("test_data")
+    distinct = len({path.name for path in paths} | {"validation"}) > len(paths)
+    return {p.name if distinct else str(p): data.recognise(p, config).to_test() for p in paths}
+
+
+def check(estimator: Any, sets: Mapping[str, Part]) -> None:
+    """Refuse, before any training, a set that could not be scored after it."""
+    for name, part in sets.items():
+        try:
+            if isinstance(estimator, ReIdentifier) and part.gallery is None:
+                Retrieval.among(part.y, "It")
+            elif isinstance(estimator, ReIdentifier) and part.gallery is not None:
+                Retrieval(part.y, part.gallery.y, part.cameras, part.gallery.cameras)
+            elif part.gallery is not None:
+                raise ValueError("It has queries and a gallery, which are for task=reid.")
+            else:
+                probe = copy.copy(estimator)
+                probe._targets(part.y, probe._samples(part.X, reset=True), ("X", "y"))
+        except (ValueError, TypeError) as error:
+            raise ValueError(f"The set {name!r}: {error}") from None
+
+
+def _figures(estimator: Any, part: Part) -> dict[str, Any]:
+    if part.gallery is not None:
+        cameras = {"query_cameras": part.cameras, "gallery_cameras": part.gallery.cameras}
+        return estimator.evaluate(part.X, part.y, part.gallery.X, part.gallery.y, **cameras)
+    if hasattr(estimator, "evaluate"):
+        return estimator.evaluate(part.X, part.y)
+    return {"accuracy" if is_classifier(estimator) else "R2": estimator.score(part.X, part.y)}
+
+
+def _adapted(estimator: Any, config: Config, part: Part) -> Any:
+    """Give a copy with the statistics of ``test_precise_bn_data``, or else of the set itself."""
+    for path in config.paths("test_precise_bn_data"):
+        found = data.recognise(path, config)
+        part = found.train() if found.train else found.to_test()
+    twin, samples = copy.copy(estimator), estimator._samples_to_predict((part.gallery or part).X)
+    twin.model_ = recalibration.adapted(twin, samples, config.get("test_precise_bn_batches", 300))
+    return twin
+
+
+def report(estimator: Any, sets: Mapping[str, Part], config: Config, outputs: Outputs) -> None:
+    """Print a table for each set, and write ``metrics.json``. The first set gives the score."""
+    results, scored = {}, None
+    for name, part in sets.items():
+        if not config.get("test_precise_bn"):
+            scored = estimator
+        elif scored is None or not config.get("test_precise_bn_data"):
+            scored = _adapted(estimator, config, part)
+        results[name] = figures = _figures(scored, part)
+        outputs.say(table(name, figures, percentages=isinstance(estimator, ReIdentifier)))
+    first = next(iter(results.values()), {})
+    score = first.get("mAP", next(iter(first.values()), None))
+    outputs.write_metrics({"score": score, **first, "sets": results})

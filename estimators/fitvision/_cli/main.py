@@ -1,0 +1,139 @@
+"""The command's arguments and its errors. Nothing heavy is imported until a command runs."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+import warnings
+from collections.abc import Sequence
+
+from fitvision._version import __version__
+
+_EXAMPLES = {
+    "train": """examples:
+  fitvision train data=photos output_dir=runs/photos
+  fitvision train task=detect data=cones/data.yaml max_time=600
+  fitvision train --config-file run.yaml --num-gpus 2 SOLVER.BASE_LR 0.001
+  fitvision train --resume output_dir=runs/photos
+  fitvision train --eval-only output_dir=runs/photos
+
+keys: task (classify, regress, detect, segment, pose, reid), data, val_data, test_data,
+output_dir, weights, tensorboard, and any parameter of the task's estimator""",
+    "predict": """examples:
+  fitvision predict runs/photos new/ --output labels.csv
+  fitvision predict runs/cones a.jpg b.jpg --output found.json --set conf=0.5
+  fitvision predict runs/cones "new/*.jpg" --output drawn/""",
+    "export": """examples:
+  fitvision export runs/photos --output model.onnx
+  fitvision export runs/photos --output model.pt2""",
+}
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number")
+    return int(text)
+
+
+def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
+    firsts = "\n".join(text.splitlines()[1] for text in _EXAMPLES.values())
+    parser = argparse.ArgumentParser(
+        "fitvision",
+        description="Train, evaluate, run and export vision models.",
+        epilog=f"examples:\n{firsts}\n\n`fitvision COMMAND --help` has more.",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("--version", action="version", version=f"fitvision {__version__}")
+    parser.add_argument("--debug", action="store_true", help="show an error's traceback")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, summary: str) -> argparse.ArgumentParser:
+        added = commands.add_parser(
+            name,
+            help=summary,
+            description=summary,
+            epilog=_EXAMPLES[name],
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+            allow_abbrev=False,
+        )
+        added.add_argument("--debug", action="store_true", help="show an error's traceback")
+        return added
+
+    train = command("train", "train or evaluate a model")
+    add = train.add_argument
+    add("--config-file", metavar="F", help="a YAML file of keys; _BASE_ names one to inherit from")
+    add("--eval-only", action="store_true", help="score the weights, by default output_dir's")
+    add("--resume", action="store_true", help="continue the run in output_dir, or start it")
+    add("--overwrite", action="store_true", help="start anew in an output_dir that has a run")
+    add("--num-gpus", type=_count, default=1, metavar="N", help="processes on each machine")
+    add(
+        "--num-machines", type=_count, default=1, metavar="M", help="machines, each with a launcher"
+    )
+    add("--machine-rank", type=_count, default=0, metavar="R", help="this one's number, from 0")
+    add("--dist-url", default="auto", metavar="U", help="tcp://HOST:PORT of machine 0")
+    add("opts", nargs="*", metavar="KEY VALUE | key=value", help="settings that override the file")
+
+    predict = command("predict", "run a saved model on new pictures")
+    export = command("export", "write a saved model for another runtime")
+    for each in (predict, export):
+        each.add_argument("model_dir", metavar="MODEL_DIR", help="a saved model or an output_dir")
+    add = predict.add_argument
+    add("inputs", nargs="+", metavar="INPUT", help="pictures, folders or globs; or a CSV or .npy")
+    add(
+        "--output", required=True, metavar="FILE", help=".csv, .json (COCO), or a folder to draw in"
+    )
+    add("--set", action="append", default=[], metavar="key=value", help="change a parameter")
+    export.add_argument("--output", required=True, metavar="FILE", help=".onnx, or .pt2")
+    return parser, commands.choices
+
+
+def _parse(words: Sequence[str]) -> argparse.Namespace:
+    parser, commands = _parsers()
+    place = int(words[:1] == ["--debug"])
+    if not words[place:] or words[place] not in commands:
+        return parser.parse_args(words)
+    # Intermixed, so that a flag may follow the overrides.
+    args = commands[words[place]].parse_intermixed_args([*words[:place], *words[place + 1 :]])
+    args.command = words[place]
+    return args
+
+
+def _run(args: argparse.Namespace) -> None:
+    if args.command == "train":
+        from fitvision._cli.train import train
+
+        train(args)
+    elif args.command == "predict":
+        from fitvision._cli.predict import predict
+
+        predict(args)
+    else:
+        from fitvision._loading import load
+
+        print(f"Wrote {load(args.model_dir).export(args.output)}")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command, and give its exit status."""
+    args = _parse(list(sys.argv[1:] if argv is None else argv))
+    with warnings.catch_warnings():
+        if not args.debug:
+            warnings.showwarning = lambda message, *_, **__: print(
+                f"warning: {message}", file=sys.stderr
+            )
+        try:
+            _run(args)
+        except KeyboardInterrupt:
+            hint = " Add --resume to go on from the last checkpoint." * (args.command == "train")
+            print(f"Interrupted.{hint}", file=sys.stderr)
+            return 130
+        except Exception as error:
+            if args.debug:
+                raise
+            foreseen = isinstance(
+                error, ValueError | TypeError | OSError | ImportError | RuntimeError
+            )
+            message = error if foreseen else f"{error!r}. Add --debug for the traceback."
+            print(f"fitvision: error: {message}", file=sys.stderr)
+            return 1
+    return 0

@@ -1,0 +1,154 @@
+"""The files of an ``output_dir`` beside its model, and tables for spreadsheets and terminals."""
+
+from __future__ import annotations
+
+import csv
+import datetime
+import json
+import math
+import re
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from numbers import Real
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fitvision._utils.messages import optional_import
+from fitvision.checkpoint import folder, rotation
+from fitvision.checkpoint.journal import replace_file
+from fitvision.datasets.documents import write_yaml
+from fitvision.engine.callbacks import Callback
+from fitvision.engine.loop import Run
+
+CONFIG, LOG, HISTORY, METRICS = "config.yaml", "log.txt", "history.csv", "metrics.json"
+_NUMBER = re.compile(r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?")
+_STARTS_FORMULA = re.compile(r"[\t\r\n]|\s*[=+\-@＝＋－＠]")
+
+
+def cell(value: Any) -> Any:
+    """Keep a number a number, and keep text from starting a formula with an apostrophe."""
+    value = value.item() if isinstance(value, np.generic) else value
+    if isinstance(value, Real):
+        return float(f"{value:.8g}") if isinstance(value, float) else value
+    text = "" if value is None else str(value)
+    return f"'{text}" if _STARTS_FORMULA.match(text) and not _NUMBER.fullmatch(text) else text
+
+
+def write_csv(path: Path, header: Sequence[Any], rows: Iterable[Sequence[Any]]) -> None:
+    """Write a table atomically. All text is quoted, so no locale's separator splits it."""
+
+    def write(file: Path) -> None:
+        with open(file, "w", encoding="utf-8", errors="backslashreplace", newline="") as stream:
+            writer = csv.writer(stream, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
+            stream.write(",".join(_heading(name) for name in header) + "\n")
+            writer.writerows(map(cell, row) for row in rows)
+
+    replace_file(path, write)
+
+
+def _heading(name: Any) -> str:
+    text = str(cell(name))
+    return text if re.fullmatch(r"\w+", text) else '"' + text.replace('"', '""') + '"'
+
+
+def _for_json(value: Any) -> Any:
+    value = value.tolist() if isinstance(value, np.ndarray | np.generic) else value
+    if isinstance(value, Mapping):
+        return {str(key): _for_json(entry) for key, entry in value.items()}
+    if isinstance(value, list):
+        return [_for_json(entry) for entry in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def table(name: str, figures: Mapping[str, Any], *, percentages: bool) -> str:
+    """Lay out one test set's single figures."""
+    shown = {
+        key: f"{100 * value:.2f}" if percentages else f"{value:.4f}"
+        for key, value in figures.items()
+        if isinstance(value, float)
+    }
+    columns = [("Set", name), *shown.items()]
+    widths = [max(map(len, column)) for column in columns]
+    lines = [[column[0] for column in columns], ["-" * w for w in widths], [c[1] for c in columns]]
+    return "\n".join(f"| {' | '.join(map(str.ljust, line, widths))} |" for line in lines)
+
+
+@dataclass
+class Outputs:
+    """An ``output_dir``. The log waits until it is opened, so a failed set-up leaves nothing."""
+
+    root: Path
+    waiting: list[str] | None = field(default_factory=list)
+
+    def has_run(self) -> bool:
+        files = any((self.root / name).exists() for name in (CONFIG, METRICS, HISTORY))
+        return files or folder.exists(self.root) or rotation.Checkpoints(self.root).exist()
+
+    def log(self, text: str) -> None:
+        line = f"{datetime.datetime.now():%Y-%m-%d %H:%M:%S} {text}\n"
+        if self.waiting is not None:
+            self.waiting.append(line)
+            return
+        with open(self.root / LOG, "a", encoding="utf-8", errors="backslashreplace") as file:
+            file.write(line)
+
+    def open(self) -> None:
+        """Start the log."""
+        self.root.mkdir(parents=True, exist_ok=True)
+        with open(self.root / LOG, "a", encoding="utf-8", errors="backslashreplace") as file:
+            file.writelines(self.waiting or ())
+        self.waiting = None
+
+    def say(self, text: str) -> None:
+        encoding = sys.stdout.encoding or "utf-8"
+        print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
+        self.log("\n" * ("\n" in text) + text)
+
+    def write_history(self, history: Sequence[Mapping[str, Any]]) -> None:
+        names = list(dict.fromkeys(name for row in history for name in row))
+        write_csv(self.root / HISTORY, names, ([row.get(n) for n in names] for row in history))
+
+    def write_metrics(self, metrics: Mapping[str, Any]) -> None:
+        text = json.dumps(_for_json(metrics), indent=1) + "\n"
+        replace_file(self.root / METRICS, lambda file: file.write_text(text, "utf-8"))
+
+
+@dataclass
+class Recorder(Callback):
+    """Writes the config once the run holds its folder, and the history after each epoch."""
+
+    outputs: Outputs
+    config: Mapping[str, Any]
+    tensorboard: bool
+    _board: Any = None
+
+    def on_fit_start(self, run: Run) -> None:
+        if run.rank:
+            return
+        root = self.outputs.root
+        if folder.exists(root) and (run.step or (root / rotation.REPLACED).exists()):
+            folder.discard(root)  # or `load` would prefer it to this run's checkpoints
+        for name in (METRICS, HISTORY):
+            (root / name).unlink(missing_ok=True)
+        write_yaml(root / CONFIG, self.config)
+        self.outputs.open()
+        if self.tensorboard:
+            writer = optional_import("torch.utils.tensorboard", "tensorboard").SummaryWriter
+            self._board = writer(root / "tensorboard", purge_step=run.epoch + 1)
+
+    def on_epoch_end(self, run: Run) -> None:
+        if run.rank:
+            return
+        row = run.history[-1]
+        self.outputs.write_history(run.history)
+        self.outputs.log(", ".join(f"{name} {value:.6g}" for name, value in row.items()))
+        for name in row.keys() - {"epoch"} if self._board else ():
+            self._board.add_scalar(name, row[name], run.epoch)
+
+    def on_fit_end(self, run: Run) -> None:
+        if self._board:
+            self._board.close()
+            self._board = None

@@ -1,0 +1,255 @@
+"""``fitvision train``."""
+
+from __future__ import annotations
+
+import argparse
+import itertools
+import os
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from fitvision._cli import data, evaluation, settings
+from fitvision._cli.config import TASKS, Config
+from fitvision._cli.data import Part
+from fitvision._cli.outputs import CONFIG, Outputs, Recorder
+from fitvision._estimators.blueprints import is_file
+from fitvision._loading import load
+from fitvision._utils.messages import optional_import
+from fitvision._utils.seeds import draw_seed
+from fitvision.checkpoint import folder, rotation
+from fitvision.engine import launching
+from fitvision.engine.launching import Machines
+
+_HELD_OUT = 0.2
+_DETACHED = {"callbacks": None, "checkpoint_dir": None, "resume": False}
+# The parameters that still apply to a fitted model.
+TO_PREDICT = (
+    *("device", "precision", "batch_size", "memory_limit", "layout", "tta"),
+    *("conf", "iou", "max_detections", "keep_ratio", "metric", "dsr_weight", "shortlist"),
+    *("max_distance", "unknown_label"),
+)
+
+
+def _configuration(args: argparse.Namespace) -> Config:
+    """Resolve the file and the overrides; for a run that exists, on top of its own config."""
+    given = settings.from_file(Path(args.config_file).expanduser()) if args.config_file else []
+    given += settings.from_words(args.opts)
+    config = Config.resolve(given)
+    home = (config.get("weights") if args.eval_only else None) or config.get("output_dir")
+    if not (args.resume or args.eval_only):
+        return config
+    if home is None:
+        flag = (
+            "--resume needs output_dir"
+            if args.resume
+            else "--eval-only needs weights or output_dir"
+        )
+        raise ValueError(f"{flag}, to find the run. Add output_dir=FOLDER.")
+    file = _model_folder(Path(home).expanduser()) / CONFIG
+    if not file.is_file():
+        return config
+    anew = ("output_dir", *("device", "weights") * args.eval_only)
+    earlier = [s for s in settings.from_file(file) if s.key not in anew]
+    config = Config.resolve([*earlier, *given])
+    if config.values.get("random_state", 0) is None:  # it was drawn when the run began
+        config.values["random_state"] = Config.resolve(earlier).get("random_state", 0)
+    return config
+
+
+def _model_folder(path: Path) -> Path:
+    return path.parent if path.name in (folder.NET, folder.MANIFEST) else path
+
+
+def _devices(args: argparse.Namespace, device: Any) -> Any:
+    count = args.num_gpus
+    if count <= 1:
+        return device if count else "cpu"
+    if isinstance(device, list):
+        if len(device) != count:
+            raise ValueError(f"--num-gpus is {count}, and device lists {len(device)}. Drop one.")
+        return device
+    if device == "cpu":
+        return ["cpu"] * count
+    if device not in ("auto", "cuda") or torch.cuda.device_count() < count:
+        raise ValueError(
+            f"--num-gpus is {count}, with device {device} and {torch.cuda.device_count()} GPUs "
+            f"here. Lower it, or add `device cpu` for {count} processes on the CPU."
+        )
+    return list(range(count))
+
+
+def _machines(args: argparse.Namespace) -> Machines:
+    if not args.machine_rank < args.num_machines:
+        raise ValueError(
+            f"--machine-rank {args.machine_rank} must be below --num-machines {args.num_machines}."
+        )
+    machines = Machines(args.num_machines, args.machine_rank, args.dist_url)
+    if machines.count > 1:
+        machines.address  # noqa: B018 - checks it
+    return machines
+
+
+def _output_dir(config: Config, task: str) -> Path:
+    names = (Path("runs", task, f"train{n if n > 1 else ''}") for n in itertools.count(1))
+    return Path(config.get("output_dir") or next(p for p in names if not p.exists())).expanduser()
+
+
+def _refuse_to_overwrite(args: argparse.Namespace, outputs: Outputs) -> None:
+    root = outputs.root
+    if root.is_file():
+        raise FileExistsError(f"output_dir {root} is a file. Give a folder.")
+    if args.resume and args.overwrite:
+        raise ValueError("--resume continues a run, and --overwrite replaces it. Pass one.")
+    if args.resume and folder.exists(root) and not rotation.Checkpoints(root).exist():
+        raise FileExistsError(
+            f"{root} holds a model but no checkpoint to resume. To train it further, set "
+            f"weights={root} and another output_dir."
+        )
+    own_config = args.config_file and Path(args.config_file).resolve() == (root / CONFIG).resolve()
+    trained = folder.exists(root) or rotation.Checkpoints(root).exist()
+    if (trained or (outputs.has_run() and not own_config)) and not (args.resume or args.overwrite):
+        raise FileExistsError(
+            f"{root} already holds a run. Pass --resume to continue it or --overwrite to replace "
+            "it, or give another output_dir."
+        )
+
+
+def _split(
+    config: Config, estimator: Any, found: data.DataSet, train: Part | None
+) -> tuple[Part | None, Part | None]:
+    """Give the training and the validation samples. Without the latter, hold some out."""
+    for path in config.paths("val_data"):
+        return train, data.recognise(path, config).to_test()
+    fraction = config.get("validation_fraction", _HELD_OUT)
+    if found.held is not None or not fraction:
+        return train, found.held() if found.held else None
+    assert found.train is not None
+    whole, probe = train or found.train(), type(estimator)()
+    probe.seed_ = config.get("random_state", 0)
+    y = probe._targets(whole.y, probe._samples(whole.X, reset=True), ("X", "y"))
+    kept, held = probe._hold_out(y, np.arange(len(y)), fraction)
+    return whole[kept], whole[held]
+
+
+def _evaluate(args: argparse.Namespace, config: Config, outputs: Outputs) -> None:
+    source = _model_folder(next(iter(config.paths("weights")), outputs.root))
+    if source.is_file():
+        raise config.problem("weights", f"--eval-only needs a saved model's folder, not {source}.")
+    estimator = load(source, device="cpu")
+    task = next((name for name, kind in TASKS.items() if type(estimator) is kind), None)
+    if task is None or config.get("task", task) != task:
+        raise config.problem(
+            "task", f"{source} holds a {type(estimator).__name__}, which is not for this task."
+        )
+    config.values["task"] = task
+    parameters = {**config.parameters(task), "device": _devices(args, config.get("device", "auto"))}
+    estimator.set_params(**{k: v for k, v in parameters.items() if k in TO_PREDICT})
+    sets, key = evaluation.named_sets(config), "val_data" if config.get("val_data") else "data"
+    if config.get(key) and (not sets or os.path.exists(config.get(key))):
+        found = data.recognise(config.paths(key)[0], config)
+        sets = _with_validation(sets, _split(config, estimator, found, None)[1])
+    if not sets:
+        raise ValueError("There is nothing to evaluate on. Set data, val_data or test_data.")
+    evaluation.check(type(estimator)(), sets)
+    outputs.open()
+    evaluation.report(estimator, sets, config, outputs)
+
+
+def _with_validation(sets: dict[str, Part], held: Part | None) -> dict[str, Part]:
+    """Put the validation set first. A set's own queries and gallery give way to named ones."""
+    if held is None or (held.gallery is not None and sets):
+        return sets
+    return {"validation": held, **sets}
+
+
+def _train(args: argparse.Namespace, config: Config, outputs: Outputs, leads: bool) -> None:
+    if config.get("data") is None:
+        raise ValueError("train needs data. Add data=PATH, or --config-file FILE.")
+    if leads and config.get("output_dir"):
+        _refuse_to_overwrite(args, outputs)
+    (path,) = config.paths("data")
+    found = data.recognise(path, config)
+    if found.train is None:
+        raise config.problem(
+            "data", f"{path} has only queries and a gallery. Give it as test_data."
+        )
+    whole = found.train()
+    values = config.values
+    task = values["task"] = config.get("task") or data.task_of(found, whole.y)
+    values["random_state"] = draw_seed(values.get("random_state", 0))
+    outputs.root = _output_dir(config, task)
+    estimator: Any = TASKS[task](**config.parameters(task))
+    train, held = _split(config, estimator, found, whole)
+    assert train is not None
+    sets = _with_validation(evaluation.named_sets(config), held)
+    evaluation.check(estimator, sets)
+    config.paths("test_precise_bn_data")
+    if config.get("tensorboard"):
+        optional_import("tensorboard", "tensorboard")
+    resumes = args.resume and rotation.Checkpoints(outputs.root).exist()
+    for key in ("pretrained", "weights"):
+        if is_file(config.get(key)):  # which a resumed run no longer needs
+            start = Path(config.get(key)) if resumes else config.paths(key)[0]
+            estimator.set_params(pretrained=str(_model_folder(start)))
+    if isinstance(weights := config.get("class_weight"), dict):  # whose keys were read as text
+        labels = {str(label): label for label in np.unique(train.y).tolist()}
+        estimator.set_params(class_weight={labels.get(k, k): v for k, v in weights.items()})
+    resolved = {"task": task, **values, "output_dir": os.path.abspath(outputs.root)}
+    device, schedule = estimator.device, config.schedule(len(train.y))
+    estimator.set_params(
+        **schedule,
+        device=_devices(args, device),
+        callbacks=[Recorder(outputs, resolved, bool(config.get("tensorboard")))],
+        checkpoint_dir=outputs.root,
+        resume=args.resume,
+    )
+    if leads:
+        outputs.say(
+            f"Training a {type(estimator).__name__} on {len(train.y)} samples, in {outputs.root}"
+        )
+    each_epoch = {"X_val": held.X, "y_val": held.y} if held and held.gallery is None else {}
+    estimator.fit(train.X, train.y, **each_epoch)
+    if leads:
+        outputs.open()
+        estimator.set_params(**_DETACHED, device=device).save(outputs.root)
+        outputs.write_history(estimator.history_)
+        evaluation.report(estimator, sets, config, outputs)
+        outputs.say(f"Saved in {outputs.root}")
+
+
+@contextmanager
+def _logged(outputs: Outputs, leads: bool) -> Iterator[None]:
+    """Copy warnings and the error that ends a run into its log."""
+    show = warnings.showwarning
+
+    def note(message: Any, *args: Any, **kwargs: Any) -> None:
+        if leads:
+            outputs.log(f"warning: {message}")
+            show(message, *args, **kwargs)
+
+    with warnings.catch_warnings():
+        warnings.showwarning = note
+        try:
+            yield
+        except (Exception, KeyboardInterrupt) as error:
+            outputs.log(f"stopped by {error!r}")
+            raise
+
+
+def train(args: argparse.Namespace) -> None:
+    """Train, resume or evaluate, as the parsed arguments say."""
+    machines, config = _machines(args), _configuration(args)
+    leads = os.environ["RANK"] == "0" if launching.under_torchrun() else machines.rank == 0
+    home = config.get("output_dir") or (config.get("weights") if args.eval_only else ".")
+    outputs = Outputs(_model_folder(Path(home).expanduser()))
+    with _logged(outputs, leads), launching.across(machines):
+        if not args.eval_only:
+            _train(args, config, outputs, leads)
+        elif leads:
+            _evaluate(args, config, outputs)

@@ -1,0 +1,120 @@
+"""The processes that train one model together, and what they tell each other."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch import distributed as dist
+
+from fitvision.checkpoint import tensors
+from fitvision.structures import Batch
+
+_T = TypeVar("_T")
+Losses = Callable[[Batch], dict[str, Tensor]]
+
+
+@dataclass(frozen=True)
+class Team:
+    """This process's place among ``size``. Alone, every method returns at once.
+
+    All processes must make the same calls in the same order. Values go through ``group``, on the
+    host, so that no call waits for a GPU; they travel as tensors and plain data, never as code.
+    """
+
+    rank: int = 0
+    size: int = 1
+    group: Any = None
+
+    @property
+    def leads(self) -> bool:
+        """Whether this process owns the clock, the files and the terminal."""
+        return self.rank == 0
+
+    @property
+    def place(self) -> tuple[int, int]:
+        return self.rank, self.size
+
+    def largest(self, *numbers: float) -> Sequence[float]:
+        """Give each number's maximum over the processes."""
+        if self.size == 1:
+            return numbers
+        values = torch.tensor(numbers, dtype=torch.float64)
+        dist.all_reduce(values, dist.ReduceOp.MAX, self.group)
+        return values.tolist()
+
+    def add_up(self, values: Tensor) -> None:
+        """Replace a host tensor by its sum over the processes."""
+        if self.size > 1:
+            dist.all_reduce(values, group=self.group)
+
+    def agree(self, value: _T, source: int = 0) -> _T:
+        """Give the value that one process has, by default the lead. Arrays arrive as tensors."""
+        if self.size == 1:
+            return value
+        sends = self.rank == source
+        data = bytearray(tensors.to_bytes(value, "A shared value") if sends else b"")
+        data = data if sends else bytearray(int(self.largest(0)[0]))
+        if sends:
+            self.largest(len(data))
+        dist.broadcast(torch.frombuffer(data, dtype=torch.uint8), source, self.group)
+        return value if sends else tensors.from_bytes(bytes(data), f"What rank {source} sent")
+
+    def gather(self, value: _T) -> list[_T]:
+        """Give every process's value, by rank."""
+        return [self.agree(value, source) for source in range(self.size)]
+
+    def joined(self, parts: list[Tensor]) -> Tensor:
+        """Join every process's host tensors, by rank."""
+        return torch.cat([part for own in self.gather(parts) for part in own])
+
+    @torch.no_grad()
+    def share(self, values: Iterable[Any]) -> None:
+        """Overwrite tensors with the lead's."""
+        for value in values if self.size > 1 else ():
+            if isinstance(value, Tensor):
+                on_host = value.detach().cpu().contiguous()
+                dist.broadcast(on_host, 0, self.group)
+                value.copy_(on_host)
+
+
+class _Losses(nn.Module):
+    """The losses as a module, since a task may run the parts of its network one by one."""
+
+    def __init__(self, model: nn.Module, losses: Losses) -> None:
+        super().__init__()
+        self.model, self.losses = model, losses
+        # Any step may leave weights unused. With one that always is, DDP does not warn of looking.
+        self.unused = nn.Parameter(next(model.parameters()).new_zeros(1))
+
+    def forward(self, batch: Batch) -> dict[str, Tensor]:
+        return self.losses(batch)
+
+
+@contextmanager
+def gradients_averaged(model: nn.Module, losses: Losses) -> Iterator[Any]:
+    """Give ``losses`` under DistributedDataParallel, which averages their gradients.
+
+    On GPUs, BatchNorm takes its statistics over all the processes for the length of the block.
+    """
+    from torch.nn.parallel import DistributedDataParallel
+
+    kinds = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
+    synchronised = dist.get_backend() == "nccl"
+    layers: dict[Any, type] = {
+        m: type(m) for m in model.modules() if type(m) in kinds and synchronised
+    }
+    for layer in layers:  # in place, as the optimizer and the callbacks hold these very layers
+        layer.__class__, layer.process_group = nn.SyncBatchNorm, None
+    try:
+        yield DistributedDataParallel(
+            _Losses(model, losses), broadcast_buffers=False, find_unused_parameters=True
+        )
+    finally:
+        for layer, kind in layers.items():
+            layer.__class__ = kind
+            del layer.process_group

@@ -1,0 +1,142 @@
+"""Scoring a search for individuals, by the Market-1501 protocol."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from fitvision._utils.messages import first_few
+
+RANKS = (1, 5, 10)
+
+
+def _numbered(queries: Any, gallery: Any, what: str) -> tuple[np.ndarray, np.ndarray]:
+    """Give equal values of the two sides one number."""
+    sides = [np.asarray(side) for side in (queries, gallery)]
+    if any(side.ndim != 1 for side in sides):
+        raise ValueError(f"The {what} have shapes {[s.shape for s in sides]}. Give one a picture.")
+    numbers: dict[Any, int] = {}
+    first, second = ([numbers.setdefault(v, len(numbers)) for v in s.tolist()] for s in sides)
+    return np.array(first, int), np.array(second, int)
+
+
+class Retrieval:
+    """Which gallery pictures are right for each query, and which are left out for it.
+
+    Making one checks that some query can be scored, before any distance is computed.
+    """
+
+    def __init__(
+        self, y_query: Any, y_gallery: Any, query_cameras: Any = None, gallery_cameras: Any = None
+    ) -> None:
+        self.asked, self.known = _numbered(y_query, y_gallery, "identities")
+        if (query_cameras is None) != (gallery_cameras is None):
+            raise ValueError("Give cameras for both the queries and the gallery, or for neither.")
+        if query_cameras is None:
+            query_cameras, gallery_cameras = np.zeros(len(self.asked)), np.ones(len(self.known))
+        self.seen_by, self.known_by = _numbered(query_cameras, gallery_cameras, "cameras")
+        if (len(self.seen_by), len(self.known_by)) != (len(self.asked), len(self.known)):
+            raise ValueError(
+                f"There are {len(self.seen_by)} and {len(self.known_by)} cameras for "
+                f"{len(self.asked)} queries and {len(self.known)} gallery pictures. Give one each."
+            )
+        self._order = np.argsort(self.known, kind="stable")
+        identities = self.known[self._order]
+        self._spans = [np.searchsorted(identities, self.asked, side) for side in ("left", "right")]
+        if not any(len(self.candidates(row)[0]) for row in range(len(self.asked))):
+            shown = [
+                first_few([repr(v) for v in np.asarray(y)[:3].tolist()])
+                for y in (y_query, y_gallery)
+            ]
+            why = (
+                "all matches are from the query's own camera, and so left out. Drop the cameras"
+                if np.isin(self.asked, self.known).any()
+                else f"no identity of theirs ({shown[0]}, …) is in the gallery ({shown[1]}, …). "
+                "Label both sides alike"
+            )
+            raise ValueError(f"The queries cannot be evaluated: {why}, or use another gallery.")
+
+    @classmethod
+    def among(cls, y: Any, name: str = "y") -> Retrieval:
+        """Have each picture query all the others."""
+        if len(set(np.asarray(y).tolist())) == len(y):
+            raise ValueError(
+                f"{name} cannot be evaluated: each picture queries the others, and no identity "
+                "has two. Keep an identity's pictures together, as GroupKFold does with groups=y."
+            )
+        return cls(y, y, np.arange(len(y)), np.arange(len(y)))
+
+    def candidates(self, row: int) -> tuple[np.ndarray, np.ndarray]:
+        """Give the places of a query's right answers, and of those from its own camera."""
+        same = self._order[self._spans[0][row] : self._spans[1][row]]
+        own = self.known_by[same] == self.seen_by[row]
+        return same[~own], same[own]
+
+    def outcomes(self, chunks: Iterable[np.ndarray]) -> np.ndarray:
+        """Give the first match's rank, the AP and the INP of each query that has a match.
+
+        Pictures at one distance share the last of their ranks, as in scikit-learn's AP.
+        """
+        outcomes = []
+        for row, distances in enumerate(itertools.chain.from_iterable(chunks)):
+            if np.isnan(distances).any():
+                raise ValueError(f"The distances of query {row} contain NaN. Give finite ones.")
+            right, left_out = (np.sort(distances[places]) for places in self.candidates(row))
+            if len(right):
+                nearer = np.sort(distances[distances <= right[-1]])
+                counts = [np.searchsorted(s, right, "right") for s in (nearer, left_out, right)]
+                ranks = counts[0] - counts[1]
+                outcomes.append((ranks[0], np.mean(counts[2] / ranks), len(right) / ranks[-1]))
+        return np.array(outcomes)
+
+
+def summary(outcomes: np.ndarray) -> dict[str, float]:
+    """Give the figures of :func:`evaluate_retrieval`."""
+    ranks, precisions, penalties = outcomes.T
+    figures = {f"Rank-{k}": float(np.mean(ranks <= k)) for k in RANKS}
+    return {**figures, "mAP": float(precisions.mean()), "mINP": float(penalties.mean())}
+
+
+def evaluate_retrieval(
+    distances: Any,
+    y_query: Any,
+    y_gallery: Any,
+    *,
+    query_cameras: Any = None,
+    gallery_cameras: Any = None,
+) -> dict[str, float]:
+    """Score a matrix of distances by the Market-1501 protocol.
+
+    For each query, gallery pictures with both its identity and its camera are left out. A query
+    that then has no match is skipped.
+
+    Parameters
+    ----------
+    distances : array-like of shape (n_queries, n_gallery)
+    y_query, y_gallery : array-like
+        The identity of each picture.
+    query_cameras, gallery_cameras : array-like, optional
+        The camera of each picture.
+
+    Returns
+    -------
+    dict
+        Shares from 0 to 1. ``Rank-1``, ``Rank-5`` and ``Rank-10``: the queries with a match
+        that near. ``mAP``: the mean precision at the matches. ``mINP``: that at the last match.
+
+    Examples
+    --------
+    >>> from fitvision.metrics import evaluate_retrieval
+    >>> evaluate_retrieval([[0.1, 0.2, 0.3, 0.4]], ["a"], ["a", "b", "b", "a"])["mAP"]
+    0.75
+    """
+    retrieval, matrix = (
+        Retrieval(y_query, y_gallery, query_cameras, gallery_cameras),
+        np.asarray(distances),
+    )
+    if matrix.shape != (expected := (len(retrieval.asked), len(retrieval.known))):
+        raise ValueError(f"distances has shape {matrix.shape}; the labels call for {expected}.")
+    return summary(retrieval.outcomes([matrix]))

@@ -1,0 +1,194 @@
+"""Networks that describe an individual: a backbone's last map, pooled whole and in parts."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from fitvision.nets import backbones, small
+from fitvision.nets.built_in import Architecture, BuiltIn
+
+TASK = "reid"
+_WINDOWS = (2, 4, 6, 8)  # cells; each moves by two
+
+
+class InstanceBatchNorm(nn.Module):
+    """IBN-a: instance norm on the first half of the channels. It starts from a BatchNorm."""
+
+    def __init__(self, norm: nn.BatchNorm2d) -> None:
+        super().__init__()
+        self.n_first = n_first = norm.num_features // 2
+        self.instance = nn.GroupNorm(n_first, n_first)  # which also takes maps of one cell
+        self.batch = nn.BatchNorm2d(norm.num_features - n_first)
+        state = norm.state_dict()
+        self.instance.load_state_dict({name: state[name][:n_first] for name in ("weight", "bias")})
+        self.batch.load_state_dict({k: v[n_first:] if v.ndim else v for k, v in state.items()})
+
+    def forward(self, x: Tensor) -> Tensor:
+        first, rest = x[:, : self.n_first], x[:, self.n_first :]
+        return torch.cat([self.instance(first), self.batch(rest)], 1)
+
+
+class LastMap(nn.Module):
+    """Gives the last features of a timm network, or of a user's module, as (N, C, H, W)."""
+
+    def __init__(self, network: Any, from_timm: bool) -> None:
+        super().__init__()
+        self.network, self.from_timm = network, from_timm
+
+    def forward(self, x: Tensor) -> Tensor:
+        found = self.network.forward_features(x) if self.from_timm else self.network(x)
+        found = list(found.values()) if isinstance(found, dict) else found
+        found = found[-1] if isinstance(found, list | tuple) else found
+        if not isinstance(found, Tensor) or found.ndim not in (2, 3, 4):
+            raise ValueError(
+                "Your own model is used as the backbone, so it must return a feature map of shape "
+                "(N, C, H, W), tokens (N, L, C) or features (N, C)."
+            )
+        if found.ndim == 2:
+            return found[:, :, None, None]
+        if found.ndim == 3:
+            tokens = found[:, getattr(self.network, "num_prefix_tokens", 0) :].transpose(1, 2)
+            n = tokens.shape[2]
+            height = max(round((n * x.shape[2] / x.shape[3]) ** 0.5), 1)
+            return tokens.unflatten(2, (1 if n % height else height, -1))
+        return found.permute(0, 3, 1, 2) if self._channels_last(found) else found
+
+    def _channels_last(self, found: Tensor) -> bool:
+        width = getattr(self.network, "num_features", None)
+        named = getattr(self.network, "output_fmt", None) == "NHWC"
+        return named or (self.from_timm and found.shape[1] != width == found.shape[3])
+
+    def stage_starts(self, head: nn.Module) -> list[nn.Module]:
+        """Give the first module of each stage after the first, and then the head."""
+        return [*backbones.stage_starts(self.network), head]
+
+
+class GeneralizedMean(nn.Module):
+    """GeM pooling, with a learned power."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.power = nn.Parameter(torch.tensor([3.0]))
+
+    def forward(self, maps: Tensor) -> Tensor:
+        return maps.clamp(min=1e-6).pow(self.power).mean((2, 3), keepdim=True).pow(1 / self.power)
+
+
+class Branch(nn.Module):
+    """BNNeck, whose shift stays zero, and a classifier without a bias."""
+
+    def __init__(self, width: int, n_identities: int) -> None:
+        super().__init__()
+        self.neck, self.classifier = nn.BatchNorm1d(width), nn.Linear(width, n_identities, False)
+        self.neck.bias.requires_grad_(False)
+        nn.init.normal_(self.classifier.weight, std=0.001)
+
+
+def windows(maps: Tensor, sizes: tuple[int, ...] = _WINDOWS) -> list[Tensor]:
+    """Max-pool at each size, as (N, windows, C). A window is cut down to a smaller map."""
+    height, width = maps.shape[2:]
+    kernels = dict.fromkeys((min(size, height), min(size, width)) for size in sizes)
+    return [F.max_pool2d(maps, kernel, 2).flatten(2).transpose(1, 2) for kernel in kernels]
+
+
+class IdentityHead(nn.Module):
+    """The global branch and, for DSR, the foreground branch with its scorer of windows."""
+
+    def __init__(self, width: int, n_identities: int, pooling: str, dsr: bool) -> None:
+        super().__init__()
+        self.pool = GeneralizedMean() if pooling == "gem" else nn.AdaptiveAvgPool2d(1)
+        self.scorer = nn.Linear(width, 1) if dsr else None
+        self.branches: Any = nn.ModuleList(Branch(width, n_identities) for _ in range(1 + dsr))
+        if self.scorer is not None:
+            nn.init.zeros_(self.scorer.weight)
+
+    def scores(self, vectors: Tensor) -> Tensor:
+        """Weigh (N, windows, C) local vectors; a picture's weights sum to 1."""
+        if self.scorer is None:
+            return vectors.new_full(vectors.shape[:2], 1 / vectors.shape[1])
+        return F.logsigmoid(self.scorer(vectors)[..., 0]).softmax(1)
+
+    def pooled(self, maps: Tensor) -> list[Tensor]:
+        """Give each branch's (N, C) features, before its neck."""
+        features = [self.pool(maps).flatten(1)]
+        if self.scorer is not None:
+            (finest,) = windows(maps, _WINDOWS[:1])
+            features.append((finest * self.scores(finest)[..., None]).sum(1))
+        return features
+
+    def parts(self, maps: Tensor) -> tuple[Tensor, Tensor]:
+        """Give the unit local vectors, (N, windows, C), and their weights."""
+        vectors = torch.cat(windows(maps), 1)
+        return F.normalize(vectors, dim=2), self.scores(vectors)
+
+    def forward(self, maps: Tensor) -> Tensor:
+        pairs = zip(self.branches, self.pooled(maps), strict=True)
+        return F.normalize(torch.cat([F.normalize(b.neck(x)) for b, x in pairs], 1))
+
+
+class IdentityNet(BuiltIn):
+    """Maps (N, C, H, W) floats to unit embeddings.
+
+    Its architecture's options are ``task``, ``last_stride``, ``ibn``, ``pooling`` and ``dsr``.
+    """
+
+    head: IdentityHead
+
+    def __init__(self, architecture: Architecture, body: LastMap) -> None:
+        super().__init__(architecture, body, 0)
+        with torch.no_grad():
+            maps = body.eval()(torch.zeros(2, *architecture.input_shape))
+        options, name = architecture.options, architecture.name
+        fixed = body.from_timm and backbones.configuration(name).fixed_input_size
+        self.takes_any_size = not fixed and maps.shape[2:] != (1, 1)
+        self.head = IdentityHead(
+            maps.shape[1], architecture.n_outputs, options["pooling"], bool(options["dsr"])
+        )
+        self.n_features = maps.shape[1] * len(self.head.branches)
+
+    def embed(self, x: Tensor) -> Tensor:
+        """Give the last map, in full precision."""
+        return super().embed(x).to(self.scale.mean.dtype)
+
+
+def _adapt_resnet(network: Any, options: Mapping[str, Any]) -> None:
+    from timm.models import ResNet
+
+    if not isinstance(network, ResNet):
+        if options["ibn"] or options["last_stride"] != "auto":
+            raise ValueError(
+                "ibn and last_stride change one of timm's ResNets, and model is none. Leave them "
+                "at their defaults, or use a model such as 'resnet50'."
+            )
+        return
+    for module in list(network.layer4[0].modules()) if options["last_stride"] != 2 else ():
+        for name, layer in module.named_children():
+            if getattr(layer, "stride", 1) in (2, (2, 2)) and not list(layer.children()):
+                if isinstance(layer, nn.Conv2d):
+                    layer.stride = (1, 1)
+                else:  # pooling that does the halving in its place
+                    setattr(module, name, nn.Identity())
+    for block in (*network.layer1, *network.layer2, *network.layer3) if options["ibn"] else ():
+        if not isinstance(block.bn1, nn.BatchNorm2d):
+            raise ValueError("ibn needs a ResNet with BatchNorm, such as 'resnet50'.")
+        block.bn1 = InstanceBatchNorm(block.bn1)
+
+
+def build_identity_net(
+    architecture: Architecture, weights: Mapping[str, Tensor] | None, backbone: nn.Module | None
+) -> IdentityNet:
+    """Build it, on a user's ``backbone`` or with a timm backbone's ``weights`` if given."""
+    name, shape = architecture.name, architecture.input_shape
+    from_timm = backbone is None and name != "cnn"
+    if from_timm:
+        backbone = backbones.created(name, shape, weights, num_classes=0)
+    elif backbone is None:
+        backbone = small.cnn(*shape)[0][:-1]
+    if from_timm or architecture.options["ibn"] or architecture.options["last_stride"] != "auto":
+        _adapt_resnet(backbone, architecture.options)
+    return IdentityNet(architecture, LastMap(backbone, from_timm))

@@ -1,0 +1,176 @@
+"""A search for individuals: queries beside their matches, and the CMC curve."""
+
+from __future__ import annotations
+
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch.nn import functional as F
+
+from fitvision._estimators import gallery
+from fitvision._estimators.reidentifier import ReIdentifier
+from fitvision.datasets.samples import Samples, sizes_of
+from fitvision.metrics.scorers import unwrapped
+from fitvision.plotting.grid import PictureGrid, as_batch, pyplot, viewable
+
+_RIGHT, _WRONG = "#009e73", "#d55e00"  # apart for most colour-blind readers too
+
+
+def _reidentifier(estimator: Any, X: Any) -> tuple[ReIdentifier, Any]:
+    estimator, X = unwrapped(estimator, X)
+    if not isinstance(estimator, ReIdentifier):
+        raise TypeError(f"This plot is for a ReIdentifier, not a {type(estimator).__name__}.")
+    return estimator, X
+
+
+def _picture(estimator: ReIdentifier, samples: Samples, row: int) -> np.ndarray:
+    """Give one picture at the input size. A partial one keeps its proportions, on white."""
+    rows, (height, width) = np.array([row]), estimator._spec.size
+    image = viewable(as_batch(estimator, samples, rows), stretch=not estimator._spec.in_unit_range)
+    size = gallery.size_for(sizes_of(samples[rows], "X")[0], (height, width))
+    part = F.interpolate(torch.from_numpy(image).permute(0, 3, 1, 2), size, mode="bilinear")
+    padded = F.pad(part, (0, width - size[1], 0, height - size[0]), value=1.0)
+    return padded[0].permute(1, 2, 0).numpy()
+
+
+class MatchesDisplay(PictureGrid):
+    """A row for each query: the query, and its nearest gallery pictures marked right or wrong.
+
+    Attributes
+    ----------
+    indices_ : ndarray of shape (n_queries, n_matches)
+        The places of the matches in the gallery.
+    right_ : ndarray of bool, of that shape
+        Whether each has the query's identity.
+    figure_, axes_ : matplotlib Figure, and a 2-D array of Axes
+        What was drawn.
+
+    Examples
+    --------
+    >>> from sklearn.datasets import load_digits
+    >>> from fitvision import ReIdentifier
+    >>> from fitvision.plotting import MatchesDisplay
+    >>> X, y = load_digits().images[:40], load_digits().target[:40]
+    >>> reid = ReIdentifier("cnn", epochs=1, verbose=0).fit(X, y)
+    >>> MatchesDisplay.from_estimator(reid, X[:2], y[:2], X[2:], y[2:]).right_.shape
+    (2, 5)
+    """
+
+    cell_inches = 1.2
+    indices_: np.ndarray
+    right_: np.ndarray
+
+    @classmethod
+    def from_estimator(
+        cls,
+        estimator: Any,
+        X: Any,
+        y: Any,
+        X_gallery: Any,
+        y_gallery: Any,
+        *,
+        n_images: int = 4,
+        n_matches: int = 5,
+        ax: Any = None,
+    ) -> Self:
+        """Search a gallery, and draw the results.
+
+        Parameters
+        ----------
+        estimator : fitted ReIdentifier
+        X, y : array-like
+            Queries and their identities. ``n_images`` evenly spaced ones are shown.
+        X_gallery, y_gallery : array-like
+            The pictures to search, and their identities.
+        n_images, n_matches : int
+            The rows, and the matches in each.
+        ax : matplotlib Axes, optional
+            The area to draw in.
+        """
+        X_gallery, (estimator, X) = unwrapped(estimator, X_gallery)[1], _reidentifier(estimator, X)
+        queries, y = estimator._labelled(X, y)
+        searched, labels = estimator._labelled(X_gallery, y_gallery, "_gallery")
+        rows = np.unique(np.linspace(0, len(queries) - 1, n_images).astype(int))
+        described = estimator._described(queries[rows]), estimator._described(searched)
+        distances, places = estimator._distance().nearest(*described, min(n_matches, len(labels)))
+        right = labels[places].astype(object) == y[rows, None].astype(object)
+        images, titles = [], []
+        for row, *matches in zip(rows, places, distances, right, strict=True):
+            images.append(_picture(estimator, queries, row))
+            titles.append(f"{y[row]}\nquery")
+            for place, distance, same in zip(*matches, strict=True):
+                images.append(_picture(estimator, searched, place))
+                titles.append(f"{labels[place]}\n{'right' if same else 'wrong'}, {distance:.2f}")
+        display = cls(np.stack(images), titles, places.shape[1] + 1)
+        display.indices_, display.right_ = places, right
+        return display.plot(ax)
+
+    def plot(self, ax: Any = None) -> Self:
+        """Draw the rows, in ``ax`` or a new figure."""
+        super().plot(ax)
+        for axes, right in zip(self.axes_[:, 1:].flat, self.right_.flat, strict=True):
+            colour = _RIGHT if right else _WRONG
+            style = {"fill": False, "color": colour, "linewidth": 4, "transform": axes.transAxes}
+            axes.add_patch(pyplot().Rectangle((0, 0), 1, 1, **style))
+            axes.title.set_color(colour)
+        return self
+
+
+class CMCDisplay:
+    """The cumulative matching curve: the share of queries that have a match within each rank.
+
+    Parameters
+    ----------
+    ranks : array-like of int
+        The rank of each query's first match, from 1.
+    max_rank : int, default=20
+        Where the curve ends.
+
+    Attributes
+    ----------
+    cmc_ : ndarray of shape (max_rank,)
+        The curve.
+    figure_, ax_ : matplotlib Figure and Axes
+        What was drawn.
+
+    Examples
+    --------
+    >>> from fitvision.plotting import CMCDisplay
+    >>> CMCDisplay([1, 1, 2, 7], max_rank=3).plot().cmc_.tolist()
+    [0.5, 0.75, 0.75]
+    """
+
+    def __init__(self, ranks: Any, max_rank: int = 20) -> None:
+        self.ranks, self.max_rank = np.asarray(ranks), max_rank
+
+    @classmethod
+    def from_estimator(
+        cls,
+        estimator: Any,
+        X: Any,
+        y: Any = None,
+        X_gallery: Any = None,
+        y_gallery: Any = None,
+        *,
+        query_cameras: Any = None,
+        gallery_cameras: Any = None,
+        max_rank: int = 20,
+        ax: Any = None,
+    ) -> Self:
+        """Draw a ReIdentifier's curve. The data are given as to its ``evaluate``."""
+        X_gallery = None if X_gallery is None else unwrapped(estimator, X_gallery)[1]
+        estimator, X = _reidentifier(estimator, X)
+        outcomes = estimator._outcomes(X, y, X_gallery, y_gallery, query_cameras, gallery_cameras)
+        return cls(outcomes[:, 0], max_rank).plot(ax, name=estimator.metric)
+
+    def plot(self, ax: Any = None, *, name: str | None = None) -> Self:
+        """Draw the curve, in ``ax`` or a new figure, with ``name`` in the legend."""
+        self.ax_ = pyplot().subplots(layout="constrained")[1] if ax is None else ax
+        self.figure_, ranks = self.ax_.figure, np.arange(1, self.max_rank + 1)
+        self.cmc_ = np.searchsorted(np.sort(self.ranks), ranks, "right") / len(self.ranks)
+        self.ax_.plot(ranks, self.cmc_, ".-", label=f"{name or 'CMC'} (Rank-1 {self.cmc_[0]:.3f})")
+        self.ax_.set(xlabel="rank", ylabel="share of queries matched")
+        self.ax_.xaxis.get_major_locator().set_params(integer=True)
+        self.ax_.legend(loc="lower right")
+        return self
