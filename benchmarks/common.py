@@ -9,7 +9,7 @@ import platform
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
-from importlib.metadata import version
+from importlib.metadata import distributions
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,9 @@ import torch
 from fitvision.datasets import load_idx
 
 FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")  # where Debian's package puts it
+# From the environment, since every job runs in a process of its own.
+DEVICE = os.environ.get("BENCHMARK_DEVICE", "cpu")
+OURS = {"device": DEVICE, "precision": os.environ.get("BENCHMARK_PRECISION", "auto"), "verbose": 0}
 
 
 def fashion_mnist(folder: Path, split: str) -> tuple[np.ndarray, np.ndarray]:
@@ -58,15 +61,23 @@ def report(name: str, **figures: Any) -> None:
     print(json.dumps({"benchmark": name, **rounded}), flush=True)
 
 
-def report_machine(peer: str = "skorch") -> None:
-    """Print the hardware and the versions."""
+def machine(*peers: str) -> dict[str, Any]:
+    """Describe the hardware, and the versions of those packages that are installed."""
     info = Path("/proc/cpuinfo")
     names = [x for x in info.read_text().splitlines() if "model name" in x] if info.exists() else []
-    report(
-        "machine",
+    installed = {found.name.lower(): found.version for found in distributions()}
+    return dict(
         processor=names[0].partition(": ")[2] if names else platform.processor(),
         cores=os.cpu_count(),
         instructions=torch.backends.cpu.get_cpu_capability(),
         bfloat16=torch.cpu._is_avx512_bf16_supported(),
-        **{package: version(package) for package in ("torch", "scikit-learn", peer)},
+        device=torch.cuda.get_device_name() if DEVICE == "cuda" else DEVICE,
+        **{
+            name: installed[name] for name in ("torch", "scikit-learn", *peers) if name in installed
+        },
     )
+
+
+def report_machine(peer: str = "skorch") -> None:
+    """Print the hardware and the versions."""
+    report("machine", **machine(peer))

@@ -12,7 +12,8 @@ import torch
 from PIL import Image
 
 import plain_reid
-from common import alone, finish_imports, memory_mib, report, report_machine, timed
+from accounting import accounted
+from common import DEVICE, OURS, alone, finish_imports, memory_mib, report, report_machine, timed
 from fitvision import ReIdentifier
 from fitvision.datasets import load_market
 from fitvision.metrics import evaluate_retrieval
@@ -48,18 +49,19 @@ def scored(distances: np.ndarray, queries: Part, gallery: Part) -> float:
     return evaluate_retrieval(distances, queries[1], gallery[1], **cameras)["mAP"]
 
 
-def peer(root: Path, work: Path) -> dict[str, float]:
+def peer(root: Path, work: Path, seed: int) -> dict[str, float]:
     """Train the plain loop, unless ``work`` has its run, and score it."""
     file, net = work / "plain_reid.pt", plain_reid.Baseline(150)
     if not file.exists():
         finish_imports()
-        net, seconds = plain_reid.train(*identities(root, "train", 0, 150)[:2], seed=0)
+        net, seconds = plain_reid.train(*identities(root, "train", 0, 150)[:2], seed, DEVICE)
+        work.mkdir(parents=True, exist_ok=True)
         torch.save({"seconds": seconds, "weights": net.state_dict()}, file)
     saved, (queries, gallery) = torch.load(file, weights_only=True), test_sets(root)
     net.eval().load_state_dict(saved["weights"])
     known = plain_reid.embed(net, [Image.open(path) for path in gallery[0]])
     figures = {"seconds": saved["seconds"]}
-    for name, read in (("mAP", Image.open), ("upper_halves", upper_half)):
+    for name, read in (("score", Image.open), ("upper_halves", upper_half)):
         asked = plain_reid.embed(net, [read(path) for path in queries[0]])
         figures[name] = scored(1 - asked @ known.T, queries, gallery)
     return figures
@@ -69,7 +71,7 @@ def figures_of(reid: ReIdentifier, queries: Part, gallery: Part) -> dict[str, fl
     reid.set_gallery(*gallery[:2])
     halves = [upper_half(path) for path in queries[0]]
     cases = {
-        "mAP": (queries[0], "cosine", True),
+        "score": (queries[0], "cosine", True),
         "upper_halves_cosine": (halves, "cosine", True),
         "upper_halves_cosine_stretched": (halves, "cosine", False),
         "upper_halves_dsr": (halves, "dsr", True),
@@ -82,12 +84,11 @@ def figures_of(reid: ReIdentifier, queries: Part, gallery: Part) -> dict[str, fl
 
 def ours(root: Path, parameters: dict[str, Any], test: bool, keep: Path) -> dict[str, Any]:
     X, y, _ = identities(root, "train", 0, 150)
-    reid = ReIdentifier(random_state=0, device="cpu", verbose=0, **parameters)
-    finish_imports()
-    seconds = timed(reid.fit, X, y)
+    reid = ReIdentifier(**{"random_state": 0, **OURS, **parameters})
+    timing = accounted(reid.fit, X, y)
     reid.save(keep)
     figures = figures_of(reid, *(test_sets if test else held_out_sets)(root))
-    return {"seconds": seconds, "epochs": reid.n_iter_, **figures}
+    return {**timing, "epochs": reid.n_iter_, **figures}
 
 
 def large_search() -> dict[str, float]:
@@ -103,24 +104,17 @@ def large_search() -> dict[str, float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("job", choices=["peer", "defaults", "trial", "memory"])
+    parser.add_argument("job", choices=["trial", "memory"])
     parser.add_argument("--data", type=Path, help="Market-1501's folder")
     parser.add_argument("--work", type=Path, default=Path("runs"), help="keeps the runs")
-    parser.add_argument("--share", type=float, default=0.5, help="of the peer's time")
     parser.add_argument("--set", type=json.loads, default={}, help="a trial's parameters, as JSON")
     args = parser.parse_args()
-    args.work.mkdir(parents=True, exist_ok=True)
     report_machine("timm")
     if args.job == "memory":
         report("3,000 queries, 100,000 embeddings", **alone(large_search))
-    elif args.job == "trial":
+    else:
         figures = alone(ours, args.data, args.set, False, args.work / "reid_trial")
         report(f"held-out identities, {args.set}", **figures)
-    else:
-        report("market, plain loop", **(theirs := alone(peer, args.data, args.work)))
-        if args.job == "defaults":
-            limit = {"max_time": args.share * theirs["seconds"]}
-            report("market, defaults", **alone(ours, args.data, limit, True, args.work / "reid"))
 
 
 if __name__ == "__main__":

@@ -18,7 +18,8 @@ from PIL import Image, ImageDraw
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
-from common import alone, finish_imports, memory_mib, report, report_machine, timed
+from accounting import accounted
+from common import OURS, alone, memory_mib, report, report_machine, timed
 from fitvision import YOLO, Callback, Detector, Instances, PoseEstimator, Segmenter
 from fitvision.checkpoint import fuse_model
 from fitvision.datasets import write_coco
@@ -26,7 +27,7 @@ from fitvision.structures import masks
 from object_sets import BATCH, SIZE, WORKLOADS, Workload, as_instances, peer_class, train_peer
 
 KINDS = {"bbox": Detector, "segm": Segmenter, "keypoints": PoseEstimator}
-SCORED = {"conf": 0.001, "max_detections": 100, "random_state": 0, "verbose": 0}
+SCORED = {"conf": 0.001, "max_detections": 100, "random_state": 0, **OURS}
 
 
 def coco_ap(X: Any, y: Any, predictions: Any, kind: str) -> float:
@@ -48,7 +49,7 @@ def peer(load: Workload, data: Path, work: Path) -> dict[str, Any]:
     model = peer_class(work)(figures["weights"])
     settings = {"conf": 0.001, "max_det": 100, "retina_masks": True, "verbose": False}
     found = [as_instances(model.predict(path, imgsz=SIZE, **settings)[0]) for path in X]
-    return {**figures, "AP": coco_ap(X, y, found, load.kind)}
+    return {**figures, "score": coco_ap(X, y, found, load.kind)}
 
 
 class EpochTime(Callback):
@@ -60,16 +61,15 @@ class EpochTime(Callback):
 
 
 def ours(load: Workload, data: Path, work: Path, parameters: dict[str, Any]) -> dict[str, Any]:
-    finish_imports()
     (X, y), held, clock = load.read(data, "train"), load.read(data, "val"), EpochTime()
-    model = KINDS[load.kind](**SCORED, **parameters, callbacks=[clock])
-    seconds = timed(model.fit, X, y)
+    model = KINDS[load.kind](**SCORED | parameters, callbacks=[clock])
+    figures = accounted(model.fit, X, y)
     model.save(work / load.name / parameters.get("model", "defaults"))
     return {
-        "seconds": seconds,
+        **figures,
         "epochs": model.n_iter_,
         "images_per_second": len(X) * model.n_iter_ / clock.seconds,
-        "AP": coco_ap(*held, model.predict(held[0]), load.kind),
+        "score": coco_ap(*held, model.predict(held[0]), load.kind),
         "own_score": model.score(*held),
     }
 
@@ -162,7 +162,7 @@ def _large_masks(image_size: Any, scored: int) -> dict[str, Any]:
         return {
             "peak_in_fit_mib": trained,
             "input": model.image_size_,
-            "AP": model.score(X[:scored], y[:scored]),
+            "score": model.score(X[:scored], y[:scored]),
             "peak_mib": memory_mib("VmHWM"),
         }
 

@@ -16,7 +16,8 @@ from sklearn.model_selection import train_test_split
 from torch.utils.data import DataLoader
 from torchvision import transforms
 
-from common import alone, finish_imports, memory_mib, report, report_machine, timed
+from accounting import accounted
+from common import DEVICE, OURS, alone, finish_imports, memory_mib, report, report_machine, timed
 from fitvision import Classifier
 from fitvision.datasets import XYDataset, load_image_folder
 
@@ -46,13 +47,13 @@ def splits(data: Path, n: int | None) -> tuple[np.ndarray, ...]:
     return X, y, *load_image_folder(data / "val")
 
 
-def with_skorch(data: Path, n: int | None) -> tuple[float, float]:
+def with_skorch(data: Path, n: int | None, seed: int) -> dict[str, float]:
     from skorch import NeuralNetClassifier
 
     X, y, X_test, y_test = splits(data, n)
     classes, indices = np.unique(y, return_inverse=True)
     finish_imports()
-    torch.manual_seed(0)
+    torch.manual_seed(seed)
     net = NeuralNetClassifier(
         timm.create_model(RESNET, pretrained=True, num_classes=len(classes)),
         criterion=torch.nn.CrossEntropyLoss,
@@ -62,25 +63,18 @@ def with_skorch(data: Path, n: int | None) -> tuple[float, float]:
         max_epochs=5,
         iterator_train__shuffle=True,
         train_split=None,
+        device=DEVICE,
         verbose=0,
     )
     seconds = timed(net.fit, Files(X, indices, TRAINING), indices)
     predicted = net.predict(Files(X_test, np.zeros(len(X_test), int), TESTING))
-    return seconds, float(np.mean(classes[predicted] == y_test))
+    return {"seconds": seconds, "score": float(np.mean(classes[predicted] == y_test))}
 
 
-def with_fitvision(data: Path, n: int | None, max_time: float | None) -> dict[str, Any]:
+def with_fitvision(data: Path, n: int | None, max_time: float, seed: int) -> dict[str, Any]:
     X, y, X_test, y_test = splits(data, n)
-    finish_imports()
-    clf = Classifier(max_time=max_time, random_state=0, device="cpu", verbose=0)
-    seconds = timed(clf.fit, X, y)
-    return {"seconds": seconds, "accuracy": clf.score(X_test, y_test), "size": clf.image_size_}
-
-
-def accuracy(data: Path, n: int | None) -> None:
-    seconds, theirs = alone(with_skorch, data, n)
-    ours = alone(with_fitvision, data, n, seconds / 3)
-    report(f"{n or 'all'} photos", skorch_seconds=seconds, skorch_accuracy=theirs, **ours)
+    clf = Classifier(max_time=max_time, random_state=seed, **OURS)
+    return {**accounted(clf.fit, X, y), "score": clf.score(X_test, y_test), "size": clf.image_size_}
 
 
 def plain_prediction(paths: np.ndarray, workers: int) -> float:
@@ -123,16 +117,15 @@ def streaming_memory(data: Path, n: int) -> dict[str, float]:
 
 
 def main() -> None:
-    parts = ["all", "few", "predict", "streaming"]
+    parts = ["few", "predict", "streaming"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="a folder with train/<class> and val/<class>")
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
     args = parser.parse_args()
     report_machine()
-    if "all" in args.only:
-        accuracy(args.data, None)
     if "few" in args.only:
-        accuracy(args.data, 200)
+        report("200 photos, skorch", **(theirs := alone(with_skorch, args.data, 200, 0)))
+        report("200 photos", **alone(with_fitvision, args.data, 200, theirs["seconds"] / 3, 0))
     if "predict" in args.only:
         paths = load_image_folder(args.data / "val")[0]
         prediction("the files as they are", paths)

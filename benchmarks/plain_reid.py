@@ -59,13 +59,15 @@ def hardest_pairs(features: Tensor, labels: Tensor) -> Tensor:
     return F.relu(far - near + 0.3).mean()
 
 
-def train(paths: Sequence[str], identities: np.ndarray, seed: int) -> tuple[Baseline, float]:
+def train(
+    paths: Sequence[str], identities: np.ndarray, seed: int, device: str
+) -> tuple[Baseline, float]:
     """Give the trained network and the seconds that it took, decoding included."""
     started = time.perf_counter()
     torch.manual_seed(seed)
     X = pixels([Image.open(path) for path in paths])
     labels = np.unique(identities, return_inverse=True)[1]
-    net = Baseline(labels.max() + 1)
+    net = Baseline(labels.max() + 1).to(device)
     augment = v2.Compose(
         [v2.RandomHorizontalFlip(), v2.RandomCrop(SIZE, padding=5), _NORMALIZE, v2.RandomErasing()]
     )
@@ -75,14 +77,14 @@ def train(paths: Sequence[str], identities: np.ndarray, seed: int) -> tuple[Base
     )
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 2e-3, total_steps=steps)
     for _, rows in zip(range(steps), batches(labels, np.random.default_rng(seed)), strict=False):
-        y = torch.from_numpy(labels[rows])
-        pooled, features = net(torch.stack([augment(X[row]) for row in rows]))
+        y = torch.from_numpy(labels[rows]).to(device)
+        pooled, features = net(torch.stack([augment(X[row]) for row in rows]).to(device))
         loss = F.cross_entropy(net.classifier(features), y, label_smoothing=0.1)
         optimizer.zero_grad()
         (loss + hardest_pairs(pooled, y)).backward()
         optimizer.step()
         schedule.step()
-    return net.eval(), time.perf_counter() - started
+    return net.cpu().eval(), time.perf_counter() - started
 
 
 @torch.no_grad()

@@ -1,19 +1,25 @@
-"""Fashion-MNIST beside skorch: throughput, time to accuracy, memory and checkpoint cost."""
+"""Fashion-MNIST: each side of the suite's workloads; and memory, checkpoint cost and trials."""
 
 from __future__ import annotations
 
 import argparse
-import statistics
+import json
 import tempfile
+import warnings
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
 
+from accounting import accounted
 from common import (
+    DEVICE,
     FASHION_MNIST,
+    OURS,
     alone,
     fashion_mnist,
     finish_imports,
@@ -26,7 +32,7 @@ from fitvision import Classifier
 from fitvision._estimators.training import Training
 
 Network = Callable[[], nn.Module]
-Result = tuple[float, float]  # seconds, test accuracy
+Result = dict[str, float]  # seconds, and the accuracy as the score
 
 
 def mlp() -> nn.Module:
@@ -42,11 +48,54 @@ def cnn() -> nn.Module:
     return nn.Sequential(*layers, *head)
 
 
+def as_floats(data: Path) -> tuple[np.ndarray, ...]:
+    (X, y), (X_test, y_test) = fashion_mnist(data, "train"), fashion_mnist(data, "t10k")
+    X, X_test = (x[:, None].astype(np.float32) / 255 for x in (X, X_test))
+    return X, y, X_test, y_test
+
+
+def with_sklearn(data: Path, seed: int) -> Result:
+    from sklearn.neural_network import MLPClassifier
+
+    X, y, X_test, y_test = as_floats(data)
+    net = MLPClassifier((128,), alpha=0, batch_size=128, max_iter=3, random_state=seed)
+    with warnings.catch_warnings(action="ignore"):  # that three epochs are few
+        seconds = timed(net.fit, X.reshape(len(X), -1), y)
+    return {"seconds": seconds, "score": net.score(X_test.reshape(len(X_test), -1), y_test)}
+
+
+def with_lightning(data: Path, network: Network, epochs: int, seed: int) -> Result:
+    import lightning
+
+    class Module(lightning.LightningModule):
+        def __init__(self) -> None:
+            super().__init__()
+            self.net = network()
+
+        def training_step(self, batch: Any) -> torch.Tensor:
+            return nn.functional.cross_entropy(self.net(batch[0]), batch[1])
+
+        def configure_optimizers(self) -> torch.optim.Optimizer:
+            return torch.optim.Adam(self.parameters(), 1e-3)
+
+    X, y, X_test, y_test = map(torch.from_numpy, as_floats(data))
+    finish_imports()
+    torch.manual_seed(seed)
+    off = ("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary")
+    trainer = lightning.Trainer(
+        accelerator=DEVICE, devices=1, max_epochs=epochs, **dict.fromkeys(off, False)
+    )
+    module, loader = Module(), DataLoader(TensorDataset(X, y), 128, shuffle=True)
+    seconds = timed(trainer.fit, module, loader)
+    with torch.no_grad():
+        found = torch.cat([module.cpu().eval().net(part).argmax(1) for part in X_test.split(500)])
+    return {"seconds": seconds, "score": float((found == y_test).float().mean())}
+
+
 def with_skorch(data: Path, network: Network, epochs: int, seed: int) -> Result:
     from skorch import NeuralNetClassifier
 
-    (X, y), (X_test, y_test) = fashion_mnist(data, "train"), fashion_mnist(data, "t10k")
-    X, X_test = (x[:, None].astype(np.float32) / 255 for x in (X, X_test))
+    X, y, X_test, y_test = as_floats(data)
     finish_imports()
     torch.manual_seed(seed)
     net = NeuralNetClassifier(
@@ -58,56 +107,30 @@ def with_skorch(data: Path, network: Network, epochs: int, seed: int) -> Result:
         max_epochs=epochs,
         iterator_train__shuffle=True,
         train_split=None,
+        device=DEVICE,
         verbose=0,
     )
-    return timed(net.fit, X, y), float(net.score(X_test, y_test))
+    return {"seconds": timed(net.fit, X, y), "score": float(net.score(X_test, y_test))}
 
 
 def with_fitvision(data: Path, clf: Classifier) -> Result:
     train, test = fashion_mnist(data, "train"), fashion_mnist(data, "t10k")
-    finish_imports()
-    return timed(clf.fit, *train), clf.score(*test)
+    return {**accounted(clf.fit, *train), "score": clf.score(*test)}
 
 
 def same_recipe(network: Network, epochs: int, seed: int) -> Classifier:
     recipe = {"optimizer": "adam", "lr": 1e-3, "schedule": "constant", "batch_size": 128}
-    return Classifier(network, epochs=epochs, random_state=seed, device="cpu", verbose=0, **recipe)
+    return Classifier(network, epochs=epochs, random_state=seed, **OURS, **recipe)
 
 
-def compare(name: str, pairs: list[tuple[Result, Result]]) -> None:
-    theirs, ours = np.median(pairs, axis=0).tolist()
-    ratios = [round(peer[0] / own[0], 2) for peer, own in pairs]
-    report(
-        name,
-        skorch_seconds=theirs[0],
-        skorch_accuracy=theirs[1],
-        seconds=ours[0],
-        accuracy=ours[1],
-        speed_up=statistics.median(ratios),
-        each_speed_up=ratios,
-    )
-
-
-def throughput(data: Path, network: Network, repeats: int) -> None:
-    pairs = [
-        (
-            alone(with_skorch, data, network, 3, seed),
-            alone(with_fitvision, data, same_recipe(network, 3, seed)),
-        )
-        for seed in range(repeats)
-    ]
-    compare(f"same {network.__name__} and recipe, 3 epochs", pairs)
-
-
-def defaults(data: Path, repeats: int) -> None:
-    pairs = [
-        (
-            alone(with_skorch, data, cnn, 8, seed),
-            alone(with_fitvision, data, Classifier(random_state=seed, device="cpu", verbose=0)),
-        )
-        for seed in range(repeats)
-    ]
-    compare("defaults against skorch's CNN for 8 epochs", pairs)
+def trial(data: Path, parameters: dict[str, Any]) -> Result:
+    """Train on the first 50,000 training images and score on the others, for choosing recipes."""
+    X, y = fashion_mnist(data, "train")
+    clf = Classifier(random_state=0, **OURS, **parameters)
+    return {
+        **accounted(clf.fit, X[:50_000], y[:50_000]),
+        "score": clf.score(X[50_000:], y[50_000:]),
+    }
 
 
 def one_epoch(data: Path, n: int) -> dict[str, float]:
@@ -116,7 +139,7 @@ def one_epoch(data: Path, n: int) -> dict[str, float]:
     before = memory_mib("VmRSS")
     X, y = fashion_mnist(data, "train")
     X, y = np.resize(X, (n, 28, 28)), np.resize(y, n)
-    seconds = timed(Classifier(epochs=1, batch_size=128, device="cpu", verbose=0).fit, X, y)
+    seconds = timed(Classifier(epochs=1, batch_size=128, **OURS).fit, X, y)
     return {"data_mib": X.nbytes / 2**20, "mib": memory_mib("VmHWM") - before, "seconds": seconds}
 
 
@@ -129,24 +152,23 @@ def checkpoint_share(data: Path) -> dict[str, float]:
 
     Training._save = timed_save
     with tempfile.TemporaryDirectory() as folder:
-        clf = Classifier(checkpoint_dir=folder, random_state=1, device="cpu", verbose=0)
-        seconds, accuracy = with_fitvision(data, clf)
-    return {"seconds": seconds, "accuracy": accuracy, "saving_share": sum(spent) / seconds}
+        clf = Classifier(checkpoint_dir=folder, random_state=1, **OURS)
+        figures = with_fitvision(data, clf)
+    return {**figures, "saving_share": sum(spent) / figures["seconds"]}
 
 
 def main() -> None:
-    parts = ["mlp", "cnn", "defaults", "memory", "checkpoints"]
+    parts = ["memory", "checkpoints"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, default=FASHION_MNIST, help="the IDX files' folder")
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
-    parser.add_argument("--repeats", type=int, default=1)
+    parser.add_argument("--trial", nargs="+", type=json.loads, help="parameters to try, as JSON")
     args = parser.parse_args()
     report_machine()
-    for network in (mlp, cnn):
-        if network.__name__ in args.only:
-            throughput(args.data, network, args.repeats)
-    if "defaults" in args.only:
-        defaults(args.data, args.repeats)
+    if args.trial:
+        for parameters in args.trial:
+            report(f"held-out images, {parameters}", **alone(trial, args.data, parameters))
+        return
     if "memory" in args.only:
         for n in (6_000, 60_000):
             report(f"one epoch of {n} images", **alone(one_epoch, args.data, n))

@@ -128,7 +128,11 @@ class Estimator(BaseEstimator):
 
     def _run(self, X: Any, step: Callable[[nn.Module, Runtime, Tensor], Tensor]) -> Tensor:
         """Apply ``step`` to X in batches."""
-        samples = self._checked_to_predict(X)
+        return self._run_on(self._checked_to_predict(X), step)
+
+    def _run_on(
+        self, samples: Samples, step: Callable[[nn.Module, Runtime, Tensor], Tensor]
+    ) -> Tensor:
         return inference.joined(step, self._batches(samples), len(samples))
 
     def _decoder(self) -> Callable[[nn.Module, Tensor], Any]:

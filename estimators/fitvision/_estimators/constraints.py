@@ -117,6 +117,7 @@ ALLOWED: dict[str, tuple[Kind | str | None, ...]] = {
     "checkpoint_dir": (None, _PATH),
     "checkpoint_every": (None, _NOT_NEGATIVE),
     "resume": (_BOOL,),
+    "compile": (_BOOL,),
     "warm_start": (_BOOL,),
     "device": (
         _instance("a device or its name", str, torch.device),
@@ -138,7 +139,7 @@ ALLOWED: dict[str, tuple[Kind | str | None, ...]] = {
     "loss_gains": (None, _instance("a dict", dict)),
     "flip_idx": ("auto", None, _LIST),
     "sigmas": (None, _POSITIVE, _LIST),
-    "last_stride": ("auto", Kind("1 or 2", lambda v: _whole(1).holds(v) and v <= 2)),
+    "last_stride": ("auto", Kind("0, 1 or 2", lambda v: _whole(0).holds(v) and v <= 2)),
     "ibn": (_BOOL,),
     "pooling": ("avg", "gem"),
     "dsr_head": (_BOOL,),

@@ -5,7 +5,8 @@ from __future__ import annotations
 import functools
 import math
 from abc import ABC, abstractmethod
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -25,6 +26,7 @@ from fitvision.datasets.pictures import Survey
 from fitvision.datasets.samples import survey, with_transform
 from fitvision.datasets.spec import InputSpec
 from fitvision.datasets.stores import Placement, automatic_workers
+from fitvision.engine import cuda
 from fitvision.engine.allocator import memory_reused
 from fitvision.engine.clock import Clock
 from fitvision.engine.progress import with_bar
@@ -65,11 +67,27 @@ class Fit(ABC):
 
     def run(self, X: Any, y: Any, weights: Any, X_val: Any, y_val: Any, classes: Any) -> None:
         """Set up and train."""
+        try:
+            with self.prepared(X, y, weights, X_val, y_val, classes) as training:
+                training.train()
+        except torch.OutOfMemoryError as error:
+            resolved = (
+                getattr(self.estimator, f"{name}_", None) for name in ("batch_size", "image_size")
+            )
+            raise cuda.out_of_memory(error, *resolved) from None
+        self.team.largest(0)  # no process goes on before the last checkpoint is written
+
+    @contextmanager
+    def prepared(
+        self, X: Any, y: Any, weights: Any, X_val: Any, y_val: Any, classes: Any
+    ) -> Iterator[Training]:
+        """Set up, and hold what training needs for the length of the block."""
         est = self.estimator
         with ExitStack() as stack:
             stack.enter_context(generators_restored(self.device))
             stack.enter_context(torch.inference_mode(False))
             stack.enter_context(torch.enable_grad())
+            stack.enter_context(cuda.tuned(self.device, est.precision))
             warm = hasattr(est, "model_") and (self.partial or est.warm_start)
             self.record.open(est, stack, warm=warm, partial=self.partial)
             saved = self.record.saved
@@ -78,7 +96,8 @@ class Fit(ABC):
                 est.model_ = copied(est.model_)
             else:
                 est._forget()
-            given = Labelled.check(est, X, y, weights, reset=not warm or saved is not None)
+            reset = not warm or saved is not None
+            self.given = given = Labelled.check(est, X, y, weights, reset=reset)
             given.samples = with_transform(given.samples, vars(est).get("transform"))
             self.record.confirm(est._describe_targets(given.y) if self.record.checkpoints else {})
             if fresh:
@@ -106,9 +125,8 @@ class Fit(ABC):
                 if fresh:
                     self._build(blueprint)
                 self.team.share(est.model_.state_dict().values())
-                self._settle_recipe(given)
-            self._training(fresh=fresh).train()
-            self.team.largest(0)  # no process goes on before the last checkpoint is written
+                self._settle_recipe()
+            yield self._training(fresh=fresh)
 
     def _check_team(self, given: Labelled, held: Labelled | None) -> None:
         if self.team.size > 1:
@@ -194,7 +212,7 @@ class Fit(ABC):
             return count
         return self._automatic_freeze(n_stages) if est.pretrained_ else 0
 
-    def _settle_recipe(self, given: Labelled) -> None:
+    def _settle_recipe(self) -> None:
         est, model = self.estimator, self.estimator.model_
         model.to(self.device, self.to.dtype).eval()
         self.runtime = probing.fastest_runtime(model, self.example, self.precision)
@@ -213,8 +231,12 @@ class Fit(ABC):
             if not isinstance(est.epochs, str):
                 est.epochs_ = int(est.epochs)
             return
-        for name, value in self.team.agree(vars(self._recipe(given))).items():
-            setattr(est, f"{name}_", value)
+        self.adopt_recipe()
+
+    def adopt_recipe(self) -> None:
+        """Resolve the training parameters into the estimator's fitted attributes."""
+        for name, value in self.team.agree(vars(self._recipe(self.given))).items():
+            setattr(self.estimator, f"{name}_", value)
 
     def _adapt_to(self, given: Labelled) -> None:  # noqa: B027
         """Adjust to the checked arguments, before any sample is loaded."""

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import hashlib
 import itertools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,12 +14,16 @@ from torch import Tensor, nn
 
 from fitvision._utils.messages import warn
 from fitvision._utils.seeds import derive
+from fitvision.datasets import reuse
 from fitvision.datasets.batches import Augment, Examples, split
+from fitvision.datasets.samples import Samples, keys_of
+from fitvision.datasets.spec import InputSpec
 from fitvision.datasets.stores import FixedViews
 from fitvision.engine.clock import Clock
 from fitvision.engine.runtime import Runtime
 from fitvision.engine.team import Team
-from fitvision.nets.stages import input_of
+from fitvision.nets import BuiltIn
+from fitvision.nets.stages import input_of, modules_before, parameters_before
 
 MAX_VIEWS = 4
 _BATCH = 32
@@ -36,6 +41,34 @@ class FeatureCache:
     memory_limit: float
     watch: Callable[[Iterable[Any], int], Iterable[Any]]
     team: Team
+    keys: Sequence[Hashable] | None = None  # of the samples, while a search keeps their features
+
+    def reusing(self, samples: Samples, spec: InputSpec) -> FeatureCache:
+        """Give a cache that shares these samples' plain features with a search's other fits."""
+        shelf = reuse.current()
+        # Built-in networks alone, as equal weights say nothing about a user's forward.
+        if not (shelf and isinstance(self.model, BuiltIn) and (keys := keys_of(samples, spec))):
+            return self
+        held = modules_before(self.model, self.start)
+        tensors = [
+            *parameters_before(self.model, self.start),
+            *(b for m in held for b in m.buffers()),
+        ]
+        digest = hashlib.sha256(
+            repr((self.model.architecture.name, self.model.architecture.options)).encode()
+        )
+        for tensor in tensors:
+            digest.update(tensor.detach().cpu().contiguous().numpy().data)
+        shelf.backbones[self.start] = maker = digest.digest(), self.runtime.precision
+        if self.start is self.model.head:
+            shelf.backbones[self.model.body] = maker
+        return replace(self, keys=keys)
+
+    def _plain_features(self, images: Tensor, rows: np.ndarray) -> Tensor:
+        if self.keys is None or (shelf := reuse.current()) is None:
+            return self.features(images)
+        maker, keys = shelf.backbones[self.start], [self.keys[row] for row in rows]
+        return torch.stack(shelf.fetch(maker, keys, lambda new: self.features(images[new]).cpu()))
 
     @torch.no_grad()
     def features(self, images: Tensor) -> Tensor:
@@ -70,7 +103,12 @@ class FeatureCache:
                 if view and augment is not None:
                     draws = np.random.default_rng(derive(self.seed, "view", view, position))
                     batch = augment(batch, draws)
-                table[view, _BATCH * position :][: len(batch)] = self.features(batch.inputs)
+                features = (
+                    self.features(batch.inputs)
+                    if view
+                    else self._plain_features(batch.inputs, chunks[position])
+                )
+                table[view, _BATCH * position :][: len(batch)] = features
             if self.team.largest(self.clock.remaining() < spare_time)[0]:
                 done = view * len(rows) + sum(map(len, chunks[: first + size]))
                 break

@@ -35,7 +35,7 @@ from fitvision.structures import Instances
 _FREE = {
     *("epochs", "max_time", "device", "workers", "memory_limit", "verbose", "callbacks", "tta"),
     *("conf", "metric", "dsr_weight", "shortlist", "max_distance", "unknown_label"),
-    "save_local_features",
+    *("save_local_features", "compile"),
     *("checkpoint_dir", "checkpoint_every", "resume", "warm_start"),
 }
 _MAX_DEPTH, _MAX_ITEMS = 8, 256

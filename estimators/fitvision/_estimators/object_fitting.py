@@ -147,10 +147,13 @@ class ObjectTraining(Training):
     def _losses(self, batch: Batch) -> dict[str, Tensor]:
         if batch.features is None:
             return self.task.losses(self._outputs(batch.inputs), batch)
-        body: Any = self.model.body
         with self.runtime.autocast():
-            outputs = self.model.head(body.neck(batch.features, *batch.inputs.shape[2:]))
+            outputs = self._quick(self._from_features)(batch.features, *batch.inputs.shape[2:])
         return self.task.losses(outputs, batch)
+
+    def _from_features(self, maps: list[Tensor], height: int, width: int) -> Any:
+        body: Any = self.model.body
+        return self.model.head(body.neck(maps, height, width))
 
     def _evaluate(self) -> dict[str, float]:
         assert self.validation_set is not None

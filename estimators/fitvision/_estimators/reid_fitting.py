@@ -35,6 +35,7 @@ if TYPE_CHECKING:
 
 _LEAST_SIDE, _MOST_SIDE = 64, 96  # of a square with the input's area
 _BATCH = 32
+_CLASSIFIER_RATE = 4.0
 
 
 @dataclass(frozen=True)
@@ -117,7 +118,7 @@ class IdentityFit(Fit):
         return blueprint.published(pretrained)
 
     def _adapt_to(self, given: Labelled) -> None:
-        est, self.given = self.estimator, given
+        est = self.estimator
         if not isinstance(est.batch_size, str) and est.batch_size < 2 * est.images_per_identity:
             raise ValueError(
                 f"batch_size={est.batch_size} has no room for two identities of "
@@ -213,7 +214,10 @@ class IdentityTraining(Training):
         )
 
     def _rate_scales(self) -> dict[nn.Parameter, float]:
-        return {}
+        """Hurry the classifiers, as each of their rows meets its identity only now and then."""
+        if self.estimator.optimizer_ != "muon":
+            return {}
+        return {branch.classifier.weight: _CLASSIFIER_RATE for branch in self.model.head.branches}
 
     def _hidden_weights(self) -> list[nn.Parameter]:
         return [p for p in self.model.body.parameters() if p.ndim > 1][1:]
@@ -240,7 +244,8 @@ class IdentityTraining(Training):
         views += [self._partial(images[:, :n_cut].flatten(0, 1))] if n_cut else []
         if len({view.shape[2:] for view in views}) == 1:
             views = [torch.cat(views)]
-        pooled = [head.pooled(self.runtime.forward(self.model.embed, view)) for view in views]
+        embed = self._quick(self.model.embed)
+        pooled = [head.pooled(self.runtime.forward(embed, view)) for view in views]
         features = [torch.cat(parts) for parts in zip(*pooled, strict=True)]
         identities = torch.cat([targets[:, n_cut:].flatten(), targets[:, :n_cut].flatten()])
         return self.task.losses(head.branches, features, identities)

@@ -5,6 +5,8 @@ from __future__ import annotations
 import copy
 import itertools
 import math
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
@@ -12,12 +14,13 @@ from torch import Tensor, nn
 from fitvision._estimators.frozen import MAX_VIEWS, FeatureCache, varies
 from fitvision._estimators.training import Training
 from fitvision._utils.messages import warn
+from fitvision._utils.modules import copied
 from fitvision.datasets.augment import Augmentation
 from fitvision.datasets.batches import ShuffledBatches
 from fitvision.nets import BuiltIn
 from fitvision.nets.layers import Standardize
-from fitvision.nets.stages import Remainder
-from fitvision.structures import Batch
+from fitvision.nets.stages import Remainder, modules_before
+from fitvision.structures import Batch, BatchSource
 from fitvision.tasks.outputs import as_matrix
 
 if TYPE_CHECKING:
@@ -33,6 +36,7 @@ class SampleTraining(Training):
     def __init__(self, fit: SampleFit, *, fresh: bool) -> None:
         super().__init__(fit, fresh=fresh)
         self.augment = self.estimator.augment_
+        self._batches: BatchSource | None = None
         self.criterion = self._criterion()
         self.task = self.estimator._task(self.criterion)
 
@@ -73,10 +77,12 @@ class SampleTraining(Training):
             self.views = views
             if views:
                 spare = fit.clock.remaining() * (0.05 if fit.kind == "head" else 0.5)
-                if self.validation_set is not None:
-                    self.validation_set = cache.fill(self.validation_set, 1, None)
+                known = cache.reusing(fit.given.samples, est._spec)
+                if (held := self.validation_set) is not None:
+                    of_x = held.store is self.train_set.store
+                    self.validation_set = (known if of_x else cache).fill(held, 1, None)
                 spare = spare if est.max_time and fit.team.leads else -math.inf
-                self.train_set = cache.fill(self.train_set, views, Augmentation(of_pixels), spare)
+                self.train_set = known.fill(self.train_set, views, Augmentation(of_pixels), spare)
                 self.forward, self.augment = remainder, self.augment[len(of_pixels) :]
         new_head = self.fresh and not (est.pretrained_ and self.all_of_a_piece)
         if new_head and isinstance(self.model, BuiltIn) and self.start is self.model.head:
@@ -90,8 +96,36 @@ class SampleTraining(Training):
             # With few samples, a feature that they happen to agree on must not be magnified.
             scale.std.clamp_(min=0.3 * float(scale.std.mean()))
 
+    @property
+    def shared(self) -> list[nn.Module]:
+        """The frozen modules whose features are cached, and which variants therefore share."""
+        return modules_before(self.model, self.start) if self.start and self.views else []
+
+    def variant(self, changes: Mapping[str, Any]) -> SampleTraining:
+        """Give an assembled run that starts as this one does, with another rate or decay."""
+        twin, est = copy.copy(self), object.__new__(type(self.estimator))
+        twin.fit, twin.estimator = copy.copy(self.fit), est
+        parts = copied((self.model, self.fit.stages, self.start, self.forward), self.shared)
+        twin.model, twin.fit.stages, twin.start, twin.forward = parts
+        est.__dict__.update(vars(self.estimator), **changes, model_=twin.model)
+        est._details, twin.fit.estimator = dict(est._details), est
+        est._check_parameters("lr", "weight_decay")
+        twin.fit.adopt_recipe()
+        twin.runtime = replace(self.runtime, channels_last=False)  # which vmap cannot do
+        twin.run = twin._assemble()
+        # Variants get the same batches, which are then read once.
+        self._batches = twin.run.source = self._batches or twin.run.source
+        return twin
+
+    def conclude(self) -> Supervised:
+        """Give the fitted estimator of a variant whose run has ended."""
+        self._finish()
+        self.model.zero_grad()
+        self.model.eval()
+        return self.estimator
+
     def _outputs(self, inputs: Tensor) -> Tensor:
-        outputs = as_matrix(self.runtime.forward(self.forward, inputs))
+        outputs = as_matrix(super()._outputs(inputs))
         return outputs.reshape(len(inputs), -1).to(self.runtime.dtype)
 
     def _losses(self, batch: Batch) -> dict[str, Tensor]:

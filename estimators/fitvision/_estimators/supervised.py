@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
 from fitvision._estimators.base import Estimator
@@ -15,8 +16,10 @@ from fitvision._estimators.constraints import require
 from fitvision._estimators.sample_fitting import SampleFit
 from fitvision._estimators.targets import as_targets
 from fitvision._estimators.trainable import Trainable
-from fitvision.datasets.samples import Samples, with_transform
+from fitvision.datasets import reuse
+from fitvision.datasets.samples import Samples, keys_of, with_transform
 from fitvision.engine.runtime import Runtime
+from fitvision.nets import BuiltIn
 from fitvision.nets.stages import head_of, input_of
 from fitvision.tasks.classification import Classification
 from fitvision.tasks.outputs import as_matrix
@@ -178,7 +181,31 @@ class Supervised(Trainable):
         def step(model: nn.Module, runtime: Runtime, x: Tensor) -> Tensor:
             return self._averaged(functools.partial(runtime.forward, model), x)
 
-        return self._run(X, step).double()
+        samples, shelf = self._checked_to_predict(X), reuse.current()
+        if shelf and not self.tta and (found := self._from_shelf(shelf, samples)) is not None:
+            return found.double()
+        return self._run_on(samples, step).double()
+
+    @torch.no_grad()
+    def _from_shelf(self, shelf: reuse.Shelf, samples: Samples) -> Tensor | None:
+        """Run only the head, if a search keeps this backbone's features."""
+        model = self.model_
+        if not isinstance(model, BuiltIn) or model.body not in shelf.backbones:
+            return None
+        if model.architecture.name == "mlp" or (keys := keys_of(samples, self._spec)) is None:
+            return None
+
+        def features(rows: list[int]) -> Tensor:
+            return self._run_on(
+                samples[np.array(rows)], lambda net, run, x: run.forward(net.embed, x)
+            )
+
+        maker = (
+            shelf.backbones[model.body][0],
+            "float32" if self.precision == "auto" else self.precision,
+        )
+        outputs = model.head(torch.stack(shelf.fetch(maker, keys, features)).to(model.scale.mean))
+        return None if outputs.isnan().any() else outputs.cpu()
 
     def _decoder(self) -> Callable[[nn.Module, Tensor], Tensor]:
         task = self._task()

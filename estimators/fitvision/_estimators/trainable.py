@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
@@ -71,6 +73,8 @@ _TRAINING = """epochs : int or "auto", default="auto"
         in one process for each entry, and predicts on the first.
     precision : {"auto", "float32", "float64", "bfloat16", "float16"}, default="auto"
         "auto" trains in bfloat16 where the hardware has it and it pays, and predicts in float32.
+    compile : bool, default=False
+        Train through ``torch.compile``; on a GPU, with CUDA graphs. It pays only in long runs.
     random_state : int or RandomState, optional
         Decides all randomness. The global generators are left as found.
     verbose : int, default=1
@@ -93,6 +97,19 @@ _ATTRIBUTES = """model_ : torch.nn.Module
         What each of these parameters was resolved to.
     image_size_, freeze_, pretrained_, device_, precision_, seed_ : various
         Likewise; ``seed_`` as ``random_state`` repeats the run."""
+
+
+_SUPPLY: ContextVar[Callable[[Any, Any], bool] | None] = ContextVar("supply", default=None)
+
+
+@contextmanager
+def fits_supplied(supply: Callable[[Any, Any], bool]) -> Iterator[None]:
+    """Offer each fit inside the block to ``supply(estimator, y)``, which says if it has done it."""
+    token = _SUPPLY.set(supply)
+    try:
+        yield
+    finally:
+        _SUPPLY.reset(token)
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
@@ -122,6 +139,7 @@ class Trainable(Estimator):
     checkpoint_every: float | None = 300
     resume: bool = False
     warm_start: bool = False
+    compile: bool = False
     verbose: int = 1
 
     _fitting: ClassVar[type[Fit]]
@@ -164,6 +182,8 @@ class Trainable(Estimator):
         partial: bool = False,
         classes: Any = None,
     ) -> Self:
+        if (supply := _SUPPLY.get()) is not None and supply(self, y):
+            return self
         self._check_parameters()
         clock, data = Clock(self.max_time), (listed(X), y, weights, listed(X_val), y_val, classes)
 

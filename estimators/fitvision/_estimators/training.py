@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -20,7 +20,7 @@ from fitvision._utils.messages import warn
 from fitvision._utils.modules import put
 from fitvision.checkpoint import folder, tensors
 from fitvision.datasets.batches import ShuffledBatches
-from fitvision.engine import optimizers
+from fitvision.engine import cuda, optimizers
 from fitvision.engine.batch_norm import QuickStatistics, batches_for, recompute_statistics
 from fitvision.engine.callbacks import Callback, as_callbacks
 from fitvision.engine.loop import Run
@@ -53,6 +53,7 @@ class Training(ABC):
         self.forward: Any = self.model
         self.views = 0  # of each sample, as cached features
         self.criterion: Any = None
+        self._compiled: dict[Any, Any] = {}
         # v8 and YuNet have no backbone to set apart from their other layers.
         name = self.model.architecture.name if isinstance(self.model, BuiltIn) else None
         self.all_of_a_piece = name in (GRAPH, *yunet.NAMES)
@@ -69,16 +70,33 @@ class Training(ABC):
                 )
             est.epochs_ = self.earlier["epochs"]
         else:
-            with frozen_before(self.model, self.start):
-                self._prepare()
+            with self.holding():
                 self.run = self._assemble()
                 if fit.record.checkpoints is None:
                     self.run.train()
                     self._finish()
                 else:
                     self._train_with_checkpoints()
+        self._release()
+
+    @contextmanager
+    def holding(self) -> Iterator[None]:
+        """Hold the frozen stages for the length of the block, and prepare."""
+        with frozen_before(self.model, self.start):
+            self._prepare()
+            yield
+
+    def _release(self) -> None:
         self.model.zero_grad()
-        Runtime(fit.device, self.runtime.precision).place(self.model).eval()
+        Runtime(self.fit.device, self.runtime.precision).place(self.model).eval()
+
+    def _quick(self, forward: Any) -> Any:
+        """Give the compiled version of a forward pass, if one is wanted and this is a step."""
+        if not (self.estimator.compile and torch.is_grad_enabled()):
+            return forward
+        if forward not in self._compiled:
+            self._compiled[forward] = cuda.compiled(forward, self.runtime.device)
+        return self._compiled[forward]
 
     def _prepare(self) -> None:  # noqa: B027
         """Do what must come before the run is assembled, with the frozen stages held."""
@@ -109,7 +127,7 @@ class Training(ABC):
         return self._evaluate()
 
     def _outputs(self, inputs: Tensor) -> Any:
-        return self.runtime.forward(self.forward, inputs)
+        return self.runtime.forward(self._quick(self.forward), inputs)
 
     def _hidden_weights(self) -> list[nn.Parameter] | None:
         """List the weights for Muon, if not the usual ones."""

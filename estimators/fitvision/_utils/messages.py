@@ -46,6 +46,6 @@ def optional_import(module: str, extra: str) -> ModuleType:
     except ImportError as error:
         name = module.partition(".")[0]
         raise ImportError(
-            f'This needs {name}. Install it with `pip install {name}`, or '
+            f"This needs {name}. Install it with `pip install {name}`, or "
             f'`pip install ".[{extra}]"` in fitvision\'s folder.'
         ) from error

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
 import torch
@@ -12,15 +12,15 @@ from torch import Tensor, nn
 _T = TypeVar("_T")
 
 
-def copied(value: _T) -> _T:
-    """Deep-copy a module, or a tuple of one with its optimizer.
+def copied(value: _T, shared: Iterable[nn.Module] = ()) -> _T:
+    """Deep-copy a module, or a tuple that starts with one. ``shared`` parts are not copied.
 
     ``copy.deepcopy`` alone fails on a module that keeps an activation, on weight and spectral
     norm, and on lazy buffers.
     """
     model = value[0] if isinstance(value, tuple) else value
     assert isinstance(model, nn.Module)
-    memo: dict[int, Any] = {}
+    memo: dict[int, Any] = {id(part): part for module in shared for part in module.modules()}
     for module in model.modules():
         for held in (*vars(module).values(), *module.buffers(recurse=False)):
             group = held.values() if isinstance(held, dict) else held

@@ -16,7 +16,6 @@ from fitvision.checkpoint import folder, journal, pickled, rotation, tensors
 from fitvision.checkpoint.errors import CheckpointError
 from fitvision.checkpoint.fusion import fuse_model
 from fitvision.checkpoint.matching import copy_matching
-from fitvision.nets import Architecture, BuiltIn, build
 
 _Model = TypeVar("_Model", bound=nn.Module)
 _Path = str | os.PathLike[str]
@@ -52,6 +51,8 @@ def save_checkpoint(
     >>> sorted(os.listdir(run))
     ['best_ckpt.pt', 'last_ckpt.pt']
     """
+    from fitvision.nets import BuiltIn  # which imports this package
+
     content = dict(ckpt)
     for key, value in ckpt.items():
         while isinstance(value, _WRAPPERS) or hasattr(value, "_orig_mod"):
@@ -147,6 +148,8 @@ def load_checkpoint(
     >>> load_checkpoint(f"{run}/best_ckpt.pt", model=nn.Linear(2, 3)).training
     False
     """
+    from fitvision.nets import Architecture, BuiltIn, build  # which imports this package
+
     path = Path(weights)
     checkpoint = _read(path)
     state = pickled.weights_of(checkpoint, path, ("ema", "model", "state_dict"))

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from fitvision._utils.messages import warn
 from fitvision._utils.seeds import derive, generators_restored
-from fitvision.datasets import stores
+from fitvision.datasets import reuse, stores
 from fitvision.datasets.arrays import chunks_of
 from fitvision.datasets.errors import UnreadableImageError, unreadable
 from fitvision.datasets.pictures import Pictures
@@ -74,11 +74,18 @@ def decoded(
     """Read each picture in order, giving the error in place of one that cannot be read."""
 
     def attempt(index: int) -> np.ndarray | UnreadableImageError:
-        try:
-            return pictures.read(index, spec, seed=0)
-        except UnreadableImageError as error:
-            return UnreadableImageError(str(error))  # without the traceback and its pixels
+        key = shelf and pictures.key(index, spec)
+        if (pixels := kept.get(key)) is None:
+            try:
+                pixels = pictures.read(index, spec, seed=0)
+            except UnreadableImageError as error:
+                return UnreadableImageError(str(error))  # without the traceback and its pixels
+            if shelf and key:
+                shelf.keep(kept, key, pixels)
+        return pixels
 
+    shelf = reuse.current()
+    kept = shelf.of("pixels") if shelf else {}
     n = len(pictures)
     order = range(n) if order is None else order
     if pictures.runs_user_code or n == 1:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import hashlib
+from collections.abc import Callable, Hashable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -33,6 +34,19 @@ class Survey:
     opaque: bool = False  # RGBA whose alpha says nothing
 
 
+class _Itself:
+    """Names an object by its identity, and keeps it alive so that no other takes that over."""
+
+    def __init__(self, item: object) -> None:
+        self.item = item
+
+    def __hash__(self) -> int:
+        return id(self.item)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Itself) and other.item is self.item
+
+
 @dataclass(frozen=True)
 class Pictures:
     """Paths, PIL images, arrays or a Dataset's inputs, with a user's per-sample transform."""
@@ -56,6 +70,24 @@ class Pictures:
         """Tell whether this picture is a file or a PIL image, whose format fixes its scale."""
         item = None if self.runs_user_code else self.items[index]
         return decoding.is_path(item) or isinstance(item, Image.Image)
+
+    def key(self, index: int, spec: InputSpec) -> Hashable:
+        """Name what :meth:`read` gives for a picture, or ``None`` if that may vary."""
+        if self.runs_user_code:
+            return None
+        item = self.items[index]
+        if isinstance(item, Image.Image):
+            return _Itself(item), spec
+        if decoding.is_path(item):
+            return item, spec
+        array = np.asarray(from_tensor(item))
+        return (
+            self.layout,
+            array.shape,
+            array.dtype.str,
+            hashlib.sha1(array.tobytes()).digest(),
+            spec,
+        )
 
     def holds_rows(self) -> bool:
         """Tell whether a Dataset's inputs are feature rows after all."""

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sized
+import hashlib
+from collections.abc import Hashable, Iterator, Sized
 from contextlib import suppress
 from typing import Any
 
@@ -18,7 +19,7 @@ from fitvision.datasets.arrays import as_nchw, check_finite, from_tensor, is_opa
 from fitvision.datasets.decoding import SUFFIXES, is_path
 from fitvision.datasets.errors import UnreadableImageError
 from fitvision.datasets.pictures import Pictures, Survey
-from fitvision.datasets.spec import family_of
+from fitvision.datasets.spec import InputSpec, family_of
 from fitvision.datasets.torch_datasets import DatasetInputs, inputs_of, labels_of
 
 Samples = np.ndarray | Pictures  # an array is (N, features) or (N, C, H, W)
@@ -154,6 +155,15 @@ def sizes_of(samples: Samples, name: str) -> list[tuple[int, int] | None]:
         with suppress(UnreadableImageError):
             sizes[index] = samples.size(index)
     return sizes
+
+
+def keys_of(samples: Samples, spec: InputSpec) -> list[Hashable] | None:
+    """Name each sample by what decides its pixels under ``spec``; not if user code has a say."""
+    if isinstance(samples, np.ndarray):
+        how = samples.shape[1:], samples.dtype.str, spec.shape, spec.divisor_for(samples)
+        return [(how, hashlib.sha1(sample.tobytes()).digest()) for sample in samples]
+    keys = [samples.key(index, spec) for index in range(len(samples))]
+    return None if None in keys else keys
 
 
 def with_transform(samples: Samples, transform: Any) -> Samples:

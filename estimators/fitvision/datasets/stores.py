@@ -5,6 +5,7 @@ A store reads batches by index, as float tensors on its device: (N, features) or
 
 from __future__ import annotations
 
+import functools
 import multiprocessing
 import signal
 import sys
@@ -33,6 +34,11 @@ class Store(Protocol):
         """End any worker processes."""
 
 
+@functools.cache
+def _copy_stream(device: torch.device) -> Any:
+    return torch.cuda.Stream(device)
+
+
 @dataclass(frozen=True)
 class Placement:
     """The device and float dtype in which batches are wanted."""
@@ -48,7 +54,13 @@ class Placement:
         if values.dtype == torch.float64 and self.device.type == "mps":
             values = values.float()
         if self.device.type == "cuda" and not values.is_cuda:
-            return values.pin_memory().to(self.device, non_blocking=True)
+            # On a stream of its own, the copy overlaps the step that the GPU is still on.
+            working, copying = torch.cuda.current_stream(self.device), _copy_stream(self.device)
+            with torch.cuda.stream(copying):
+                sent = values.pin_memory().to(self.device, non_blocking=True)
+            working.wait_stream(copying)
+            sent.record_stream(working)
+            return sent
         return values.to(self.device)
 
     def scaled(self, values: Tensor, divisor: float) -> Tensor:

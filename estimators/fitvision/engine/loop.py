@@ -128,6 +128,10 @@ class Run:
             for callback in self.callbacks:
                 callback.on_step_end(self)
             self._agree()
+        self.end_epoch()
+
+    def end_epoch(self) -> None:
+        """Add the epoch to the history, and tell the callbacks."""
         self.between_steps = False
         self.check_finite()
         self.meter.pool(self.team)
@@ -148,10 +152,7 @@ class Run:
 
     def take_step(self, group: Sequence[Batch]) -> Tensor:
         """Take one optimizer step on the gradient of ``group``, and give the last loss."""
-        self.between_steps = False
-        if self.set_rate is not None:
-            self.set_rate(self)
-        self.rate = float(self.optimizer.param_groups[0]["lr"])
+        self.begin_step()
         with self.randomness("step", self.epoch, self.batch, *[self.rank] * (self.rank > 0)):
             results = self._backward(group)
             if isinstance(self.optimizer, torch.optim.LBFGS):
@@ -161,17 +162,27 @@ class Run:
             else:
                 self.scaler.step(self.optimizer)
                 self.scaler.update()
+        self.end_step(group, results)
+        return results[-1]["loss"]
+
+    def begin_step(self) -> None:
+        """Set the step's rates."""
+        self.between_steps = False
+        if self.set_rate is not None:
+            self.set_rate(self)
+        self.rate = float(self.optimizer.param_groups[0]["lr"])
+
+    def end_step(self, group: Sequence[Batch], results: Sequence[dict[str, Tensor]]) -> None:
+        """Advance the position, and note each batch's losses."""
         self.step += 1
         self.batch += len(group)
         for batch, losses in zip(group, results, strict=True):
             self.n_seen += batch.counts[1]
             self.meter.add(losses, batch.counts[0], self.step)
         self.between_steps = True
-        return results[-1]["loss"]
 
     def _backward(self, group: Sequence[Batch]) -> list[dict[str, Tensor]]:
-        parameters = [p for part in self.optimizer.param_groups for p in part["params"]]
-        for parameter in parameters:  # zero_grad() adds a profiler scope to each step
+        for parameter in self._parameters():  # zero_grad() adds a profiler scope to each step
             parameter.grad = None
         n_samples = sum(batch.counts[1] for batch in group)
         results = []
@@ -187,11 +198,18 @@ class Run:
                 share = total if weight == 1 else total * weight
                 (share if self.scaler is None else self.scaler.scale(share)).backward()
             results.append({k: v.detach() for k, v in {**losses, "loss": total}.items()})
+        self.clip_gradients()
+        return results
+
+    def _parameters(self) -> list[Tensor]:
+        return [parameter for part in self.optimizer.param_groups for parameter in part["params"]]
+
+    def clip_gradients(self) -> None:
+        """Hold the gradient's norm to ``grad_clip``."""
         if self.grad_clip is not None:
             if self.scaler is not None:
                 self.scaler.unscale_(self.optimizer)
-            nn.utils.clip_grad_norm_(parameters, self.grad_clip)
-        return results
+            nn.utils.clip_grad_norm_(self._parameters(), self.grad_clip)
 
     @contextmanager
     def randomness(self, *position: object) -> Iterator[None]:
@@ -205,8 +223,8 @@ class Run:
     def check_finite(self) -> None:
         """Raise if a loss so far, or a weight now, is NaN or infinite."""
         self.meter.read()
-        checks = [p.isfinite().all() for p in self.model.parameters() if p.requires_grad]
-        if checks and not torch.stack(checks).all():
+        checks = [(p.detach() * 0).sum() for p in self.model.parameters() if p.requires_grad]
+        if checks and torch.stack(checks).sum() != 0:
             raise diverged(f"The weights became NaN or infinite at step {self.step}")
 
     def state_dict(self) -> dict[str, Any]:

@@ -11,32 +11,47 @@ from torch.optim import optimizer as _base
 
 def step(optimizer: Optimizer) -> None:
     """Do what ``optimizer.step()`` does; for a plain fused Adam, by calling its kernel."""
-    if not _is_plain_fused_adam(optimizer):
-        optimizer.step()
-        return
-    for group in optimizer.param_groups:
-        parameters = group["params"]
-        states = [optimizer.state[p] for p in parameters]
-        counts = [state["step"] for state in states]
-        decoupled = type(optimizer) is torch.optim.AdamW or group.get("decoupled_weight_decay")
-        kernel: Any = torch._fused_adamw_ if decoupled else torch._fused_adam_
+    Stepper(optimizer)()
+
+
+class Stepper:
+    """Takes an optimizer's steps for as long as its gradients stay the same tensors."""
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        self.optimizer = optimizer
+        self._calls: list[tuple[Any, ...]] = []
+
+    def _bind(self) -> None:
+        optimizer = self.optimizer
+        for group in optimizer.param_groups:
+            parameters = group["params"]
+            states = [optimizer.state[p] for p in parameters]
+            decoupled = type(optimizer) is torch.optim.AdamW or group.get("decoupled_weight_decay")
+            kernel = torch._fused_adamw_ if decoupled else torch._fused_adam_
+            moments = ([state[name] for state in states] for name in ("exp_avg", "exp_avg_sq"))
+            tensors = parameters, [p.grad for p in parameters], *moments, []
+            self._calls.append((kernel, tensors, [state["step"] for state in states], group))
+
+    def __call__(self) -> None:
+        if not self._calls:
+            if not _is_plain_fused_adam(self.optimizer):
+                self.optimizer.step()
+                return
+            self._bind()
         with torch.no_grad():
-            torch._foreach_add_(counts, 1)
-            kernel(
-                parameters,
-                [p.grad for p in parameters],
-                [state["exp_avg"] for state in states],
-                [state["exp_avg_sq"] for state in states],
-                [],
-                counts,
-                lr=group["lr"],
-                beta1=group["betas"][0],
-                beta2=group["betas"][1],
-                weight_decay=group["weight_decay"],
-                eps=group["eps"],
-                amsgrad=False,
-                maximize=group["maximize"],
-            )
+            for kernel, tensors, counts, group in self._calls:
+                torch._foreach_add_(counts, 1)
+                kernel(
+                    *tensors,
+                    counts,
+                    lr=group["lr"],
+                    beta1=group["betas"][0],
+                    beta2=group["betas"][1],
+                    weight_decay=group["weight_decay"],
+                    eps=group["eps"],
+                    amsgrad=False,
+                    maximize=group["maximize"],
+                )
 
 
 def _is_plain_fused_adam(optimizer: Optimizer) -> bool:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch import distributed as dist
 
+from fitvision._utils.calling import wanted
 from fitvision.checkpoint import tensors
 from fitvision.structures import Batch
 
@@ -82,14 +83,12 @@ class Team:
                 value.copy_(on_host)
 
 
-class _Losses(nn.Module):
+class LossModule(nn.Module):
     """The losses as a module, since a task may run the parts of its network one by one."""
 
     def __init__(self, model: nn.Module, losses: Losses) -> None:
         super().__init__()
         self.model, self.losses = model, losses
-        # Any step may leave weights unused. With one that always is, DDP does not warn of looking.
-        self.unused = nn.Parameter(next(model.parameters()).new_zeros(1))
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
         return self.losses(batch)
@@ -110,10 +109,14 @@ def gradients_averaged(model: nn.Module, losses: Losses) -> Iterator[Any]:
     }
     for layer in layers:  # in place, as the optimizer and the callbacks hold these very layers
         layer.__class__, layer.process_group = nn.SyncBatchNorm, None
+    module = LossModule(model, losses)
+    # Running statistics are shared when they are used, not on every step.
+    renamed = wanted(DistributedDataParallel, {"forward_sync_buffers": False})
+    own_buffers: dict[str, Any] = renamed or {"broadcast_buffers": False}
+    # Any step may leave weights unused. With one that always is, DDP does not warn of looking.
+    module.unused = nn.Parameter(next(model.parameters()).new_zeros(1))
     try:
-        yield DistributedDataParallel(
-            _Losses(model, losses), broadcast_buffers=False, find_unused_parameters=True
-        )
+        yield DistributedDataParallel(module, find_unused_parameters=True, **own_buffers)
     finally:
         for layer, kind in layers.items():
             layer.__class__ = kind

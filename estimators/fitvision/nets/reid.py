@@ -134,7 +134,8 @@ class IdentityHead(nn.Module):
 class IdentityNet(BuiltIn):
     """Maps (N, C, H, W) floats to unit embeddings.
 
-    Its architecture's options are ``task``, ``last_stride``, ``ibn``, ``pooling`` and ``dsr``.
+    Its architecture's options are ``task``, ``last_stride`` (0 for no last stage), ``ibn``,
+    ``pooling`` and ``dsr``.
     """
 
     head: IdentityHead
@@ -166,7 +167,11 @@ def _adapt_resnet(network: Any, options: Mapping[str, Any]) -> None:
                 "at their defaults, or use a model such as 'resnet50'."
             )
         return
-    for module in list(network.layer4[0].modules()) if options["last_stride"] != 2 else ():
+    if options["last_stride"] == 0:
+        network.layer4 = nn.Identity()
+    for module in (
+        list(network.layer4[0].modules()) if options["last_stride"] in (1, "auto") else ()
+    ):
         for name, layer in module.named_children():
             if getattr(layer, "stride", 1) in (2, (2, 2)) and not list(layer.children()):
                 if isinstance(layer, nn.Conv2d):

@@ -1,0 +1,69 @@
+"""Where the time of a fit goes, and how near the processor's peak its arithmetic runs."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from typing import Any
+from unittest import mock
+
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+from common import DEVICE, finish_imports, timed
+from fitvision.engine.loop import Run
+from fitvision.engine.runtime import Runtime
+
+
+def peak_flops() -> float:
+    """Measure float32 matrix multiplication, at its best of 12 tries."""
+    matrix = torch.ones(1536, 1536)
+    return 2 * 1536**3 / min(timed(torch.mm, matrix, matrix) for _ in range(12))
+
+
+def accounted(fit: Callable[..., Any], *data: Any) -> dict[str, float]:
+    """Time a fit. Give its share outside the network and the losses, and of the peak FLOP/s.
+
+    Arithmetic is counted on the first pass of each shape, and taken to be the same after that.
+    """
+    totals, counted, depth = {"seconds": 0.0, "flops": 0.0}, {}, []
+
+    def watched(method: Callable[..., Any], shape_of: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*args: Any) -> Any:
+            if depth:
+                return method(*args)
+            key, started = (method, shape_of(*args)), time.perf_counter()
+            depth.append(key)
+            try:
+                if key in counted:
+                    return method(*args)
+                with FlopCounterMode(display=False) as counter:
+                    result = method(*args)
+                counted[key] = counter.get_total_flops()
+                return result
+            finally:
+                depth.clear()
+                totals["seconds"] += time.perf_counter() - started
+                totals["flops"] += counted.get(key, 0)
+
+        return call
+
+    backward = watched(Run._backward, lambda run, group: group[0].inputs.shape)
+    forward = watched(Runtime.forward, lambda runtime, model, inputs: inputs.shape)
+    finish_imports()
+    with FlopCounterMode(display=False):  # which has imports of its own
+        torch.ones(1).sum()
+    peak = peak_flops()
+    with (
+        mock.patch.object(Run, "_backward", backward),
+        mock.patch.object(Runtime, "forward", forward),
+    ):
+        seconds = timed(fit, *data)
+    shares = {
+        "outside": 1 - totals["seconds"] / seconds,
+        "of_peak": totals["flops"] / seconds / peak,
+    }
+    return {
+        "seconds": seconds,
+        **(shares if DEVICE == "cpu" else {}),
+    }  # a GPU runs behind the clock

@@ -1,0 +1,188 @@
+"""Run every workload beside its peers, and write the table and the chart that the docs show.
+
+Each finished run is kept in the work folder, so the suite goes on where it stopped.
+"""
+
+from __future__ import annotations
+
+import argparse
+import functools
+import importlib.util
+import json
+import os
+import statistics
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import identities
+import objects
+import photos
+import results
+import searches
+import small_images as small
+from common import FASHION_MNIST, OURS, alone, machine, report
+from fitvision import Classifier
+from object_sets import WORKLOADS as OBJECT_SETS
+
+_PACKAGES = {"skorch": "skorch", "Lightning": "lightning", "Ultralytics": "ultralytics"}
+
+
+@dataclass(frozen=True)
+class Turn:
+    """What a side is told: where things are, its seed, and the first peer's median time."""
+
+    args: argparse.Namespace
+    seed: int
+    peer_seconds: float
+
+    @property
+    def work(self) -> Path:
+        return self.args.work / f"seed{self.seed}" if self.seed else self.args.work
+
+
+Side = Callable[[Turn], dict[str, Any]]
+
+
+def _same_network(network: small.Network) -> dict[str, Side]:
+    return {
+        "skorch": lambda t: alone(small.with_skorch, t.args.fashion, network, 3, t.seed),
+        "Lightning": lambda t: alone(small.with_lightning, t.args.fashion, network, 3, t.seed),
+        "fitvision": lambda t: _classifier(t, small.same_recipe(network, 3, t.seed)),
+    }
+
+
+def _classifier(turn: Turn, clf: Classifier) -> dict[str, Any]:
+    clf.set_params(device=turn.args.device, precision=turn.args.precision, random_state=turn.seed)
+    return alone(small.with_fitvision, turn.args.fashion, clf)
+
+
+def _fashion(turn: Turn, share: float = 0, seconds: float | None = None) -> dict[str, Any]:
+    return _classifier(turn, Classifier(max_time=share * turn.peer_seconds or seconds, **OURS))
+
+
+def _objects(name: str, share: float, words: str) -> dict[str, Side]:
+    load = OBJECT_SETS[name]
+
+    def ours(turn: Turn) -> dict[str, Any]:
+        parameters = {"max_time": share * turn.peer_seconds, "random_state": turn.seed}
+        return alone(objects.ours, load, turn.args.data, turn.work, parameters)
+
+    return {"Ultralytics": lambda t: alone(objects.peer, load, t.args.data, t.work), words: ours}
+
+
+def _market(turn: Turn, share: float) -> dict[str, Any]:
+    parameters = {"max_time": share * turn.peer_seconds, "random_state": turn.seed}
+    return alone(identities.ours, turn.args.market, parameters, True, turn.work / "reid")
+
+
+# The first side of each is the peer that the others' times are measured against.
+WORKLOADS: dict[str, tuple[str, dict[str, Side]]] = {
+    "mlp": (
+        "Same MLP, accuracy",
+        {
+            **_same_network(small.mlp),
+            "scikit-learn": lambda t: alone(small.with_sklearn, t.args.fashion, t.seed),
+        },
+    ),
+    "cnn": ("Same CNN, accuracy", _same_network(small.cnn)),
+    "fashion": (
+        "Fashion-MNIST, accuracy",
+        {
+            "skorch": lambda t: alone(small.with_skorch, t.args.fashion, small.cnn, 8, t.seed),
+            "fitvision, a tenth": functools.partial(_fashion, share=1 / 10),
+            "fitvision, a sixth": functools.partial(_fashion, share=1 / 6),
+            "fitvision, ten minutes": functools.partial(_fashion, seconds=600),
+        },
+    ),
+    "trashnet": (
+        "TrashNet, accuracy",
+        {
+            "skorch": lambda t: alone(photos.with_skorch, t.args.data / "trashnet", None, t.seed),
+            "fitvision, a third": lambda t: alone(
+                photos.with_fitvision, t.args.data / "trashnet", None, t.peer_seconds / 3, t.seed
+            ),
+        },
+    ),
+    "bccd": ("Blood cells, box AP", _objects("bccd", 1 / 3, "fitvision, a third")),
+    "facades": ("Facades, mask AP", _objects("facades", 1 / 6, "fitvision, a sixth")),
+    "glue-tubes": ("Glue tubes, keypoint AP", _objects("glue-tubes", 1 / 6, "fitvision, a sixth")),
+    "market": (
+        "Market-1501, mAP",
+        {
+            "plain loop": lambda t: alone(identities.peer, t.args.market, t.work, t.seed),
+            "fitvision, a third": functools.partial(_market, share=1 / 3),
+        },
+    ),
+    "digits": (
+        "Grid search on digits, best accuracy",
+        {
+            "skorch": lambda t: alone(searches.with_skorch, t.seed),
+            "fitvision": lambda t: alone(searches.with_fitvision, t.seed),
+        },
+    ),
+}
+
+
+def _lacking(name: str, side: str, args: argparse.Namespace) -> str | None:
+    """Say what keeps a side from running here."""
+    if side in _PACKAGES and not importlib.util.find_spec(_PACKAGES[side]):
+        return f"pip install {_PACKAGES[side]}"
+    own = {**dict.fromkeys(("mlp", "cnn", "fashion"), args.fashion), "market": args.market}
+    folder = own.get(name, args.data / name)
+    return None if name == "digits" or folder.is_dir() else f"there is no folder {folder}"
+
+
+def run(args: argparse.Namespace, kept: dict[str, Any], file: Path) -> None:
+    """Take turns, seed by seed, so that a slow spell of the machine falls on all sides alike."""
+    for name in args.only:
+        runs, sides = kept["runs"].setdefault(name, {}), WORKLOADS[name][1]
+        first = runs.setdefault(next(iter(sides)), [])
+        for seed in range(args.repeats):
+            for side, job in sides.items():
+                if len(done := runs.setdefault(side, [])) > seed or side in args.without:
+                    continue
+                unpaced = "its peer has not run" if done is not first and not first else None
+                if reason := _lacking(name, side, args) or unpaced:
+                    print(f"Skipping {name}, {side}: {reason}.")
+                    continue
+                seconds = statistics.median([run["seconds"] for run in first] or [0])
+                done.append(job(Turn(args, seed, seconds)))
+                report(f"{name}, {side}", **done[-1])
+                file.with_suffix(".new").write_text(json.dumps(kept, indent=1))
+                file.with_suffix(".new").replace(file)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("--data", type=Path, default=Path("datasets"), help="holds trashnet, bccd and the others")
+    add("--fashion", type=Path, default=FASHION_MNIST, help="the IDX files' folder")
+    add("--market", type=Path, default=Path("datasets/Market-1501-v15.09.15"))
+    add("--work", type=Path, default=Path("runs/benchmarks"), help="keeps the runs")
+    add("--output", type=Path, default=Path("docs"), help="gets results.md and images/results.png")
+    add("--only", nargs="*", choices=WORKLOADS, default=list(WORKLOADS))
+    add("--without", nargs="+", default=[], metavar="SIDE", help="such as Lightning")
+    add("--repeats", type=int, default=3)
+    add("--device", choices=["cpu", "cuda"], default="cpu")
+    add("--precision", default="auto")
+    args = parser.parse_args()
+    os.environ.update(BENCHMARK_DEVICE=args.device, BENCHMARK_PRECISION=args.precision)
+    args.work.mkdir(parents=True, exist_ok=True)
+    file = args.work / f"{args.device}-{args.precision}.json"
+    kept = json.loads(file.read_text()) if file.exists() else {"runs": {}}
+    if "machine" not in kept:
+        kept["machine"] = {**alone(machine, *_PACKAGES.values()), "precision": args.precision}
+    run(args, kept, file)
+    titled = {
+        title: {side: runs for side in sides if (runs := kept["runs"].get(name, {}).get(side))}
+        for name, (title, sides) in WORKLOADS.items()
+    }
+    results.write(
+        args.output, {title: sides for title, sides in titled.items() if sides}, kept["machine"]
+    )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,63 @@
+"""Keeping decoded pictures and frozen features from one fit of a search to the next.
+
+Only what depends on a single picture is kept, so nothing that a fold has fitted reaches another.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any
+from weakref import WeakKeyDictionary
+
+_CURRENT: ContextVar[Shelf | None] = ContextVar("shelf", default=None)
+
+
+@dataclass
+class Shelf:
+    """Results by their maker and their picture, within ``room`` bytes.
+
+    ``backbones`` names the frozen parts whose features may be here, by weights and precision.
+    """
+
+    room: float
+    backbones: WeakKeyDictionary[Any, tuple[bytes, str]] = field(default_factory=WeakKeyDictionary)
+    _kept: dict[Hashable, dict[Hashable, Any]] = field(default_factory=dict)
+
+    def of(self, maker: Hashable) -> dict[Hashable, Any]:
+        """Give what one maker has made, by picture."""
+        return self._kept.setdefault(maker, {})
+
+    def keep(self, kept: dict[Hashable, Any], key: Hashable, result: Any) -> None:
+        if key not in kept and result.nbytes <= self.room:
+            kept[key], self.room = result, self.room - result.nbytes
+
+    def fetch(
+        self, maker: Hashable, keys: Sequence[Hashable], make: Callable[[list[int]], Any]
+    ) -> list[Any]:
+        """Give each key's result. ``make`` gets the places of those that are not here yet."""
+        kept = self.of(maker)
+        results = [kept.get(key) for key in keys]
+        if missing := [place for place, result in enumerate(results) if result is None]:
+            for place, result in zip(missing, make(missing), strict=True):
+                results[place] = result
+                self.keep(kept, keys[place], result)
+        return results
+
+
+def current() -> Shelf | None:
+    """Give the shelf of the search that is running here, if there is one."""
+    return _CURRENT.get()
+
+
+@contextmanager
+def shelved(room: float) -> Iterator[Shelf]:
+    """Have the fits and predictions inside the block share one shelf."""
+    shelf = Shelf(room)
+    token = _CURRENT.set(shelf)
+    try:
+        yield shelf
+    finally:
+        _CURRENT.reset(token)

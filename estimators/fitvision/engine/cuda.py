@@ -1,0 +1,40 @@
+"""Settings and advice for CUDA devices."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
+
+import torch
+
+
+@contextmanager
+def tuned(device: torch.device, precision: str) -> Iterator[None]:
+    """Let cuDNN time its kernels, and under "auto" precision allow TF32, for one block."""
+    settings = [(torch.backends.cuda.matmul, "allow_tf32"), (torch.backends.cudnn, "allow_tf32")]
+    settings = settings if precision == "auto" else []
+    if not (torch.backends.cudnn.deterministic or torch.are_deterministic_algorithms_enabled()):
+        settings.append((torch.backends.cudnn, "benchmark"))
+    with ExitStack() as undo:
+        for owner, name in settings if device.type == "cuda" else ():
+            with suppress(RuntimeError):  # the user has chosen through torch's newer settings
+                undo.callback(setattr, owner, name, getattr(owner, name))
+                setattr(owner, name, True)
+        yield
+
+
+def compiled(forward: Callable[..., Any], device: torch.device) -> Callable[..., Any]:
+    """Compile a forward pass; on a GPU, into CUDA graphs."""
+    return torch.compile(forward, mode="reduce-overhead" if device.type == "cuda" else None)
+
+
+def out_of_memory(error: Exception, batch_size: int | None, size: Any) -> torch.OutOfMemoryError:
+    """Say what to change when the device is full."""
+    half = max((batch_size or 2) // 2, 1)
+    smaller = f"batch_size={half} with accumulate=2" if batch_size else "a smaller batch_size"
+    pixels = f", an image_size below {size}" if size else ""
+    return torch.OutOfMemoryError(
+        f"The device ran out of memory. Try {smaller}{pixels}, freezing more stages, or a smaller "
+        f"model. {error}"
+    )
