@@ -15,7 +15,6 @@ label_smoothing: 0.12
 margin: 0.3
 mining: weighted
 augment: [flip]
-partial_crops: 0
 keep_ratio: false
 metric: dsr
 save_local_features: false

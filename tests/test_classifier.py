@@ -361,3 +361,21 @@ def test_transfer_to_rows_of_another_width_scales_them(tmp_path):
     with pytest.warns(UserWarning, match="Skipped"):
         clf = quick(pretrained=tmp_path).fit(X[:, :4] * 1000 + 5e4, y)
     assert clf.score(X[:, :4] * 1000 + 5e4, y) > 0.9
+
+
+@pytest.mark.parametrize(("limit", "variant"), [(None, "whitened"), (1e4, "wide")])
+def test_the_cnn_starts_with_a_whitening_layer_that_never_trains(limit, variant, tmp_path):
+    X, y = striped(48, (20, 20, 3))
+    stop = [AtStep(6, lambda run: run.stop())]
+    clf = quick(epochs="auto", max_time=limit, callbacks=stop).fit(X, y)
+    assert clf.model_.architecture.options == {"variant": variant}
+    with torch.no_grad():
+        patches = clf.model_.body[0][0](
+            clf.model_.scale(torch.from_numpy(X).permute(0, 3, 1, 2) / 255)
+        )
+    leading = patches[:, :24, 1:-1, 1:-1].transpose(0, 1).flatten(1)
+    np.testing.assert_allclose(leading @ leading.T / leading.shape[1], np.eye(24), atol=0.35)
+    clf.save(tmp_path)
+    for source in (tmp_path, tmp_path / "net.pth"):
+        moved = quick("cnn", pretrained=source, freeze=True).fit(X, y)
+        assert same_weights(moved.model_.body, clf.model_.body)

@@ -1,5 +1,6 @@
 import csv
 import json
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -15,8 +16,8 @@ from fitvision._cli import settings
 from fitvision._cli.config import Config
 from fitvision._cli.main import main
 from fitvision._cli.outputs import Recorder, cell
-from fitvision.datasets import load_coco, make_shapes, write_coco, write_yolo
-from helpers import blobs, individuals, same_weights, striped, tiny_description
+from fitvision.datasets import load_coco, load_image_folder, make_shapes, write_coco, write_yolo
+from helpers import blobs, individuals, quick, same_weights, striped, tiny_description
 
 CONFIGS = Path(__file__).resolve().parent.parent / "datasets"
 QUICK = ["epochs=2", "device=cpu", "verbose=0", "output_dir=run"]
@@ -292,8 +293,9 @@ def test_bases_then_the_file_then_overrides_with_their_types():
         ("data: nowhere", [], "line 1: data names nowhere, which does not exist"),
         ("data: photos\nconf: 0.5", [], "line 2: conf is for the tasks detect, segment, pose"),
         ("data: photos\nweights: gone", [], "line 2: weights names gone"),
+        ("data: photos\nSOLVER: {MOMENTUM: 0.5}", [], "line 2: A momentum needs its optimizer"),
         ("criterion: os.system", [], "line 1: criterion is code"),
-        ("task: detect\ndata: photos", [], "y"),
+        ("task: detect\ndata: photos", [], "y[0]"),
         ("", ["lr"], "'lr' has no value"),
         ("", ["task=clasify"], "Did you mean 'classify'"),
         ("", [], "train needs data"),
@@ -337,3 +339,42 @@ def test_the_real_sets_are_recognised(name, task, sizes, shared):
     found = data.recognise(shared / name, Config({}, {}))
     train = found.train()
     assert (data.task_of(found, train.y), len(train.y), len(found.held().y)) == (task, *sizes)
+
+
+def test_eval_only_scores_all_of_new_data_and_keeps_another_runs_figures(run):
+    run("train", "data=photos", *QUICK, "random_state=5")
+    score, X, y = metrics()["score"], *load_image_folder("photos")
+    run("train", "--eval-only", "weights=run/last", "output_dir=scored")
+    assert metrics("scored")["score"] == score
+    shutil.copytree("photos", "new")
+    next(Path("new/-1").iterdir()).rename("new/=1+1/wrong.png")
+    run("train", "--eval-only", "weights=run", "data=new", "output_dir=scored")
+    assert metrics("scored")["score"] == load("run").score(*load_image_folder("new"))
+    quick().fit(X, y).save("other")
+    assert "would replace" in run(
+        "train", "--eval-only", "weights=other", "data=new", *QUICK, status=1
+    )
+    assert metrics()["score"] == score
+
+
+def test_a_class_of_trains_a_broken_picture_and_the_users_own_config(run):
+    Path("photos/-1").rename("photos/train")
+    shutil.copytree("photos", "tested")
+    Path("tested/train/broken.png").write_text("no picture")
+    Path("run").mkdir()
+    Path("run/config.yaml").write_text(
+        own := "# mine\ndata: photos\ntest_data: tested\non_error: skip\n"
+    )
+    run("train", "--config-file", "run/config.yaml", *QUICK, "validation_fraction=none")
+    assert "train" in load("run").classes_ and list(metrics()["sets"]) == ["tested"]
+    assert "broken.png" in Path("run/log.txt").read_text()
+    assert Path("run/config.given.yaml").read_text() == own
+
+
+def test_a_table_without_a_header_and_a_schedule_in_steps_that_is_extended(run):
+    X, y = blobs()
+    np.savetxt("rows.csv", np.c_[X[:, :4], y], delimiter=",", fmt="%g")
+    keys = ["data=rows.csv", "label=-1", "image_shape=4", "batch_size=8", "warm_up_steps=3", *QUICK]
+    run("train", *keys)
+    run("train", *keys, "epochs=4", "--resume")
+    assert (load("run").input_shape_, load("run").n_iter_) == ((4,), 4)

@@ -30,7 +30,10 @@ CASES = {
     "segment": (finder(Segmenter, **MOVES), SHAPES),
     "pose": (finder(PoseEstimator, flip_idx=[0, 2, 1], **MOVES), SHAPES),
     "yunet": (finder(PoseEstimator, "yunet-s"), SHAPES),
-    "reid": (matcher(augment=AUGMENT, pooling="gem", batch_size=8), individuals(size=(64, 32))),
+    "reid": (
+        matcher(augment=AUGMENT, pooling="gem", partial_crops=0.5, batch_size=8),
+        individuals(size=(64, 32)),
+    ),
 }
 
 

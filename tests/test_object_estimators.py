@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from PIL import Image
+from PIL import Image, ImageOps
 from sklearn.base import clone
 from sklearn.exceptions import NotFittedError
 from sklearn.model_selection import GridSearchCV, cross_val_predict
@@ -342,3 +342,15 @@ def test_cuda_trains_and_predicts_as_the_cpu_does(kind, parameters):
     assert fitted.history_[-1]["loss"] < fitted.history_[0]["loss"]
     score = fitted.score(X, Y)
     assert fitted.set_params(device="cpu").score(X, Y) == pytest.approx(score, abs=0.02)
+
+
+def test_a_sideways_jpeg_trains_and_predicts_as_its_upright_pixels_do(tmp_path):
+    X, y = make_shapes(4, (64, 96), random_state=0)
+    paths, exif = [tmp_path / f"{index}.jpg" for index in range(4)], Image.Exif()
+    exif[0x0112] = 6
+    for path, pixels in zip(paths, X, strict=True):
+        Image.fromarray(np.rot90(pixels)).save(path, exif=exif)
+    upright = [np.asarray(ImageOps.exif_transpose(Image.open(path))) for path in paths]
+    assert np.abs(np.array(upright, float) - X).mean() < 30
+    from_files, from_pixels = (finder(conf=0).fit(pictures, y) for pictures in (paths, upright))
+    assert same_objects(from_files.predict(paths), from_pixels.predict(upright))

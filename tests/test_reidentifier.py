@@ -28,7 +28,7 @@ def test_it_learns_what_tells_individuals_apart():
     rng = np.random.default_rng(0)
     pictures, y = individuals(40, 6, (16, 16))
     pictures[:, :, 6:] = rng.integers(0, 256, (len(y), 1, 1, 3))  # a background that says nothing
-    seen, settings = y < 30, {"augment": None, "batch_size": 32, "partial_crops": 0}
+    seen, settings = y < 30, {"augment": None, "batch_size": 32}
     untrained, trained = (
         matcher("cnn", **settings, **more)
         .fit(pictures[seen], y[seen])
@@ -108,7 +108,13 @@ def test_many_local_features_wait_in_a_file_and_only_if_wanted(reid, monkeypatch
 
 
 def test_a_run_resumes_exactly_in_the_middle_of_an_epoch(tmp_path):
-    settings = {"epochs": 3, "batch_size": 8, "validation_fraction": 0.3, "pooling": "gem"}
+    settings = {
+        "epochs": 3,
+        "batch_size": 8,
+        "validation_fraction": 0.3,
+        "pooling": "gem",
+        "partial_crops": 0.5,
+    }
     unbroken = matcher(**settings).fit(X, Y)
     assert len(unbroken.classes_) == 4 and len(unbroken.gallery_labels_) == len(Y)
     settings.update(checkpoint_dir=tmp_path, checkpoint_every=0, resume=True)
@@ -202,3 +208,16 @@ def test_the_format_2_fixture_still_gives_the_same_distances():
         (folder / "expected.json").read_text(),
     )
     np.testing.assert_allclose(reid.distances(NEW[:2]), json.loads(expected), atol=1e-3)
+
+
+def test_whole_pictures_are_searched_as_they_were_trained_whatever_the_input_size():
+    reid = matcher(image_size=48).fit(X, Y)
+    np.testing.assert_array_equal(reid.transform(X), reid.set_params(keep_ratio=False).transform(X))
+
+
+def test_a_backbone_of_one_size_gets_partial_pictures_stretched():
+    def tokens():
+        return torch.nn.Sequential(torch.nn.Flatten(2), torch.nn.Linear(64 * 32, 8))
+
+    reid = matcher(tokens, partial_crops=0.1).fit(X, Y)
+    assert not reid.model_.takes_any_size and len(reid.predict(X[:, :32])) == len(X)

@@ -148,6 +148,7 @@ def test_the_published_network_has_110_local_vectors():
     [
         ("resnet10t", {}, (4, 2)),
         ("resnet10t", {"last_stride": 2}, (2, 1)),
+        ("resnet10t", {"last_stride": 0}, (4, 2)),
         ("test_convnext", {}, (2, 1)),
         ("test_vit", {}, (4, 2)),
     ],
@@ -192,3 +193,8 @@ def test_the_layouts_of_the_partial_sets(tmp_path):
     assert load_partial_reid(tmp_path, "gallery")[1].tolist() == [12]
     with pytest.raises(FileNotFoundError, match="partial_body_images"):
         load_partial_reid(tmp_path / "whole_body_images")
+
+
+def test_right_answers_that_tie_are_at_rank_one_and_wrong_ones_come_first():
+    assert evaluate_retrieval([[1, 1, 5]], ["a"], list("aab"))["Rank-1"] == 1
+    assert evaluate_retrieval([[1, 1, 1]], ["a"], list("aab"))["Rank-1"] == 0

@@ -12,6 +12,7 @@ from torch import nn
 
 from fitvision import Regressor
 from fitvision.datasets import decoding
+from fitvision.engine import stack
 from fitvision.model_selection import StackedSearchCV
 from fitvision.nets import BuiltIn
 from helpers import blobs, quick, same_weights, small_cnn, striped
@@ -103,7 +104,9 @@ def test_a_scorer_that_fits_is_not_handed_a_stacked_fit():
     def refitted(estimator, X, y):
         return clone(estimator).fit(X, y).predict_proba(X).max(1).mean() + estimator.score(X, y)
 
-    both(quick(precision="float64"), GRID, *blobs(), scoring=refitted)
+    X, y = blobs()
+    order, grid = np.argsort(y, kind="stable"), {"random_state": [0, 1]}
+    both(quick(precision="float64"), grid, X[order], y[order], scoring=refitted, cv=2)
 
 
 @pytest.mark.parametrize("pretrained", [True, False])
@@ -121,3 +124,34 @@ def test_pictures_are_decoded_and_run_through_a_frozen_backbone_once(
     assert sorted(reads) == sorted(photos[0])
     # Without pretraining each fold has its own input statistics, and so its own features.
     assert sum(n for n in passes if n > 2) == 24 * (1 if pretrained else 4)
+
+
+class Stateful(nn.Linear):
+    def __init__(self, kind):
+        super().__init__(5, 3)
+        self.kind, self.calls, self._mixing = kind, 0, torch.randn(5).double()
+        self.register_buffer("level", torch.zeros(()))
+
+    def forward(self, x):
+        if self.training and self.kind == "rebinds":
+            self.level = self.level + 0.1
+        self.calls += self.training and self.kind == "counts"
+        return super().forward(x * self._mixing + self.level + self.calls)
+
+
+@pytest.mark.parametrize("kind", ["draws", "rebinds", "counts"])
+def test_a_module_with_state_of_its_own_gives_the_same_results(kind):
+    estimator = quick(lambda: Stateful(kind), precision="float64")
+    ours, _ = both(estimator, {"random_state": [0, 1]}, *blobs(), **SCORING)
+    assert ours.stacked_.all() == (kind == "draws")
+
+
+def test_folds_that_outgrow_the_memory_limit_together_are_stacked_in_turn(monkeypatch):
+    sizes, train = [], stack.train_together
+    monkeypatch.setattr(
+        stack, "train_together", lambda runs, names: sizes.append(len(runs)) or train(runs, names)
+    )
+    both(
+        quick(nn.Linear(5, 3), memory_limit=0.03, batch_size=300), GRID, *blobs(900), tolerance=0.01
+    )
+    assert sizes == [4, 4, 4]

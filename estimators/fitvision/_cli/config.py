@@ -36,8 +36,15 @@ _SWITCH, _COUNT, _AMOUNT = ALLOWED["resume"], ALLOWED["workers"][1:], ALLOWED["m
 # The keys that are no parameter of an estimator.
 _OF_RUN: dict[str, Sequence[Kind | str | None]] = {
     "task": tuple(TASKS),
-    **dict.fromkeys(("data", "val_data", "output_dir", "weights", "images"), (None, _TEXT)),
+    **dict.fromkeys(("data", "val_data", "output_dir", "weights", "images", "path"), (None, _TEXT)),
     **dict.fromkeys(("test_data", "label"), (None, _TEXTS, _TEXT)),
+    "as_text": _SWITCH,
+    "image_shape": (
+        None,
+        Kind(
+            "a list of sizes", lambda v: isinstance(v, list) and all(allows(_COUNT, n) for n in v)
+        ),
+    ),
     "tensorboard": _SWITCH,
     "test_precise_bn": _SWITCH,
     "test_precise_bn_batches": ALLOWED["patience"],
@@ -46,7 +53,7 @@ _OF_RUN: dict[str, Sequence[Kind | str | None]] = {
     **{"warm_up_steps": _COUNT, "hold_epochs": _COUNT, "final_lr": _AMOUNT},
 }
 _DATA_KEYS = ("data", "val_data", "test_data", "test_precise_bn_data")
-_AS_WRITTEN = (*_DATA_KEYS, "output_dir", "weights", "images", "label")
+_AS_WRITTEN = (*_DATA_KEYS, "output_dir", "weights", "images", "label", "path")
 _NOT_HERE = {
     **dict.fromkeys(
         ("callbacks", "criterion", "transform"), "is code, which a config cannot hold. Use Python"
@@ -56,6 +63,7 @@ _NOT_HERE = {
     "warm_start": "has no use here. Set weights, or pass --resume with more epochs",
 }
 _NAMED_BY_DEFAULT = {"optimizer": "adamw", "schedule": "linear"}
+IN_STEPS = ("warm_up_steps", "hold_epochs", "final_lr")
 
 
 def _candidates(name: str, folder: Path | None) -> list[Path]:
@@ -63,17 +71,17 @@ def _candidates(name: str, folder: Path | None) -> list[Path]:
     return [folder / given, given] if folder else [given]
 
 
-def _data_set(name: str, folder: Path | None) -> str:
-    """Find a path beside its file or from here, or a set by fast-reid's name for it."""
+def _located(name: str, folder: Path | None, *, is_data: bool) -> str:
+    """Find a path beside its file or from here; a data set also by fast-reid's name for it."""
 
     def squeezed(text: str) -> str:
         return re.sub("[^a-z0-9]", "", text.lower())
 
-    for path in _candidates(name, folder):
+    root = Path(os.environ.get("FASTREID_DATASETS", "datasets"))
+    for path in (*_candidates(name, folder), *[root / name] * is_data):
         if os.path.exists(path):
             return os.path.abspath(path)
-    root = Path(os.environ.get("FASTREID_DATASETS", "datasets"))
-    for path in sorted(root.glob("*")) if name.isalnum() else ():
+    for path in sorted(root.glob("*")) if is_data and name.isalnum() else ():
         if path.is_dir() and squeezed(path.name).startswith(squeezed(name) or "-"):
             return os.path.abspath(path)
     return name  # reported only if it is needed
@@ -85,6 +93,7 @@ class Config:
 
     values: dict[str, Any]
     sources: dict[str, Setting]
+    unnamed_optimizer: bool = False
 
     @classmethod
     def resolve(cls, settings: Sequence[Setting]) -> Config:
@@ -107,6 +116,9 @@ class Config:
             same = [known[spelt.upper()]] if spelt.upper() in known else []
             raise ValueError(unknown("key", spelt, same or [*known.values(), *aliases.NAMES]))
         value, choices = setting.value, _OF_RUN.get(key) or ALLOWED[key]
+        if key == "optimizer":
+            was_named = self.get(key, "auto") != "auto" and not self.unnamed_optimizer
+            self.unnamed_optimizer = entry not in ("", "name") and not was_named
         if entry:
             earlier = self.values.get(key)
             name = earlier if isinstance(earlier, str) and earlier != "auto" else None
@@ -136,11 +148,11 @@ class Config:
             if len(value) != 1:
                 raise ValueError(f"{key} takes one path, and got {len(value)}. Merge them first.")
             (value,) = value
-        if key in ("output_dir", "label") or not allows((_TEXT, _TEXTS), value):
+        if key in ("output_dir", "label", "path") or not allows((_TEXT, _TEXTS), value):
             return value
         if isinstance(value, list):
-            return [_data_set(name, setting.folder) for name in value]
-        return _data_set(value, setting.folder)
+            return [_located(name, setting.folder, is_data=True) for name in value]
+        return _located(value, setting.folder, is_data=key in _DATA_KEYS)
 
     def get(self, key: str, default: Any = None) -> Any:
         value = self.values.get(key)
@@ -170,6 +182,8 @@ class Config:
                     name for name, kind in TASKS.items() if key in kind().get_params()
                 )
                 raise self.problem(key, f"{key} is for the tasks {tasks}, and this is {task}.")
+        if self.unnamed_optimizer:
+            raise self.problem("optimizer", "A momentum needs its optimizer. Set optimizer.name.")
         size = self.get("test_image_size")
         if size is not None and size != self.get("image_size"):
             raise self.problem(
@@ -180,7 +194,7 @@ class Config:
 
     def schedule(self, n_samples: int) -> dict[str, Any]:
         """Turn settings in steps, epochs and rates into the schedule's shares."""
-        keys = [key for key in ("warm_up_steps", "hold_epochs", "final_lr") if key in self.values]
+        keys = [key for key in IN_STEPS if key in self.values]
         for key in keys:
             needs = {"warm_up_steps": ("epochs", "batch_size"), "hold_epochs": ("epochs",)}
             if unset := [n for n in needs.get(key, ("lr",)) if self.get(n, "auto") == "auto"]:

@@ -29,7 +29,8 @@ class Part:
     gallery: Part | None = None
 
     def __getitem__(self, rows: np.ndarray) -> Part:
-        return Part(self.X[rows], self.y[rows])
+        cameras = None if self.cameras is None else self.cameras[rows]
+        return Part(self.X[rows], self.y[rows], cameras, self.gallery)
 
 
 Reader = Callable[[], Part]
@@ -67,6 +68,22 @@ def _coco_file(folder: Path) -> Path | None:
     return named[0] if len(named) == 1 else None
 
 
+def _columns(names: Any) -> Any:
+    if isinstance(names, list):
+        return [_columns(name) for name in names]
+    return int(names) if names and names.removeprefix("-").isdecimal() else names
+
+
+def _is_split(folder: Path) -> bool:
+    """Tell a split from a class of that name, such as that of trains."""
+    named = folder.name.lower() in (*_TRAIN, *_VALIDATION) and folder.is_dir()
+    return named and any(
+        not path.name.startswith(".")
+        and (path.is_dir() or path.suffix.lower() in (".json", ".xml"))
+        for path in folder.iterdir()
+    )
+
+
 def _one_split(path: Path, config: Config) -> Reader:
     if path.is_dir():
         if file := _coco_file(path):
@@ -79,7 +96,9 @@ def _one_split(path: Path, config: Config) -> Reader:
         images = next(iter(config.paths("images")), None)
         return _reader(datasets.load_coco, path, images)
     if path.suffix.lower() in TABLES:
-        return _reader(datasets.load_csv, path, label=config.get("label"))
+        columns = {key: _columns(config.get(key)) for key in ("label", "path")}
+        forms = {"as_text": config.get("as_text", False), "image_shape": config.get("image_shape")}
+        return _reader(datasets.load_csv, path, **columns, **forms)
     raise ValueError(
         f"{path} is no data set. Give a folder of classes, a CSV, a data YAML, a COCO file, or a "
         "VOC or Market folder."
@@ -109,9 +128,7 @@ def recognise(path: Path, config: Config) -> DataSet:
         for file in path.glob("ImageSets/Main/*.txt")
     }
     splits = splits or {
-        f.name.lower(): _one_split(f, config)
-        for f in path.iterdir()
-        if f.name.lower() in (*_TRAIN, *_VALIDATION) and f.is_dir()
+        f.name.lower(): _one_split(f, config) for f in path.iterdir() if _is_split(f)
     }
     train = next((splits[name] for name in _TRAIN if name in splits), None)
     if train is None:

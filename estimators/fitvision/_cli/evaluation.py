@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
+import numpy as np
 from sklearn.base import is_classifier
 
 from fitvision._cli import data
@@ -14,6 +16,9 @@ from fitvision._cli.data import Part
 from fitvision._cli.outputs import Outputs, table
 from fitvision._estimators import recalibration
 from fitvision._estimators.reidentifier import ReIdentifier
+from fitvision._utils.messages import first_few, warn
+from fitvision.datasets.loading import decoded
+from fitvision.datasets.pictures import Pictures
 from fitvision.metrics.retrieval import Retrieval
 
 
@@ -50,6 +55,16 @@ def _figures(estimator: Any, part: Part) -> dict[str, Any]:
     return {"accuracy" if is_classifier(estimator) else "R2": estimator.score(part.X, part.y)}
 
 
+def _readable(estimator: Any, part: Part) -> Part:
+    samples = estimator._samples(part.X)
+    if not isinstance(samples, Pictures):
+        return part
+    good = np.array([isinstance(found, np.ndarray) for found in decoded(samples, estimator._spec)])
+    if not good.all():
+        warn(f"Unreadable, and so not scored: {first_few(part.X[~good].tolist())}.")
+    return replace(part[good], gallery=part.gallery and _readable(estimator, part.gallery))
+
+
 def _adapted(estimator: Any, config: Config, part: Part) -> Any:
     """Give a copy with the statistics of ``test_precise_bn_data``, or else of the set itself."""
     for path in config.paths("test_precise_bn_data"):
@@ -64,6 +79,7 @@ def report(estimator: Any, sets: Mapping[str, Part], config: Config, outputs: Ou
     """Print a table for each set, and write ``metrics.json``. The first set gives the score."""
     results, scored = {}, None
     for name, part in sets.items():
+        part = _readable(estimator, part) if estimator.on_error == "skip" else part
         if not config.get("test_precise_bn"):
             scored = estimator
         elif scored is None or not config.get("test_precise_bn_data"):

@@ -24,6 +24,7 @@ from fitvision.engine.callbacks import Callback
 from fitvision.engine.loop import Run
 
 CONFIG, LOG, HISTORY, METRICS = "config.yaml", "log.txt", "history.csv", "metrics.json"
+GIVEN_CONFIG = "config.given.yaml"
 _NUMBER = re.compile(r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?")
 _STARTS_FORMULA = re.compile(r"[\t\r\n]|\s*[=+\-@＝＋－＠]")
 
@@ -84,8 +85,10 @@ class Outputs:
     waiting: list[str] | None = field(default_factory=list)
 
     def has_run(self) -> bool:
-        files = any((self.root / name).exists() for name in (CONFIG, METRICS, HISTORY))
-        return files or folder.exists(self.root) or rotation.Checkpoints(self.root).exist()
+        return any((self.root / name).exists() for name in (CONFIG, METRICS, HISTORY))
+
+    def has_model(self) -> bool:
+        return folder.exists(self.root) or rotation.Checkpoints(self.root).exist()
 
     def log(self, text: str) -> None:
         line = f"{datetime.datetime.now():%Y-%m-%d %H:%M:%S} {text}\n"
@@ -133,6 +136,8 @@ class Recorder(Callback):
             folder.discard(root)  # or `load` would prefer it to this run's checkpoints
         for name in (METRICS, HISTORY):
             (root / name).unlink(missing_ok=True)
+        if (root / CONFIG).is_file() and not (root / LOG).exists():  # which no run wrote, then
+            (root / CONFIG).replace(root / GIVEN_CONFIG)
         write_yaml(root / CONFIG, self.config)
         self.outputs.open()
         if self.tensorboard:

@@ -90,9 +90,12 @@ def _check_output(output: Path, X: np.ndarray, inputs: Sequence[str], estimator:
         raise ValueError(f"{output} needs picture files as its inputs. Use a .csv.")
     if kind == "picture" and len(files) > 1:
         raise ValueError(f"{output} is one picture, and there are {len(files)}. Name a folder.")
-    read = {os.path.realpath(name) for name in (*files, *inputs)}
-    if os.path.realpath(output) in read | {os.path.dirname(name) for name in read}:
-        raise ValueError(f"{output} holds inputs, which would be written over. Name another.")
+    if os.path.realpath(output) in {
+        os.path.realpath(n) for n in (*files, *inputs) if os.path.isfile(n)
+    }:
+        raise ValueError(f"{output} is an input, which would be written over. Name another.")
+    if kind == "folder" and any(path.suffix.lower() in SUFFIXES for path in output.glob("*")):
+        raise ValueError(f"{output} has pictures, which could be written over. Name a new folder.")
     return kind
 
 

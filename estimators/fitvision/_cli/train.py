@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import itertools
 import os
 import warnings
 from collections.abc import Iterator
@@ -14,15 +13,15 @@ from typing import Any
 import numpy as np
 import torch
 
-from fitvision._cli import data, evaluation, settings
-from fitvision._cli.config import TASKS, Config
+from fitvision._cli import data, evaluation, runs
+from fitvision._cli.config import IN_STEPS, TASKS, Config
 from fitvision._cli.data import Part
-from fitvision._cli.outputs import CONFIG, Outputs, Recorder
+from fitvision._cli.outputs import Outputs, Recorder
 from fitvision._estimators.blueprints import is_file
 from fitvision._loading import load
 from fitvision._utils.messages import optional_import
 from fitvision._utils.seeds import draw_seed
-from fitvision.checkpoint import folder, rotation
+from fitvision.checkpoint import rotation
 from fitvision.engine import launching
 from fitvision.engine.launching import Machines
 
@@ -34,36 +33,6 @@ TO_PREDICT = (
     *("conf", "iou", "max_detections", "keep_ratio", "metric", "dsr_weight", "shortlist"),
     *("max_distance", "unknown_label"),
 )
-
-
-def _configuration(args: argparse.Namespace) -> Config:
-    """Resolve the file and the overrides; for a run that exists, on top of its own config."""
-    given = settings.from_file(Path(args.config_file).expanduser()) if args.config_file else []
-    given += settings.from_words(args.opts)
-    config = Config.resolve(given)
-    home = (config.get("weights") if args.eval_only else None) or config.get("output_dir")
-    if not (args.resume or args.eval_only):
-        return config
-    if home is None:
-        flag = (
-            "--resume needs output_dir"
-            if args.resume
-            else "--eval-only needs weights or output_dir"
-        )
-        raise ValueError(f"{flag}, to find the run. Add output_dir=FOLDER.")
-    file = _model_folder(Path(home).expanduser()) / CONFIG
-    if not file.is_file():
-        return config
-    anew = ("output_dir", *("device", "weights") * args.eval_only)
-    earlier = [s for s in settings.from_file(file) if s.key not in anew]
-    config = Config.resolve([*earlier, *given])
-    if config.values.get("random_state", 0) is None:  # it was drawn when the run began
-        config.values["random_state"] = Config.resolve(earlier).get("random_state", 0)
-    return config
-
-
-def _model_folder(path: Path) -> Path:
-    return path.parent if path.name in (folder.NET, folder.MANIFEST) else path
 
 
 def _devices(args: argparse.Namespace, device: Any) -> Any:
@@ -95,38 +64,13 @@ def _machines(args: argparse.Namespace) -> Machines:
     return machines
 
 
-def _output_dir(config: Config, task: str) -> Path:
-    names = (Path("runs", task, f"train{n if n > 1 else ''}") for n in itertools.count(1))
-    return Path(config.get("output_dir") or next(p for p in names if not p.exists())).expanduser()
-
-
-def _refuse_to_overwrite(args: argparse.Namespace, outputs: Outputs) -> None:
-    root = outputs.root
-    if root.is_file():
-        raise FileExistsError(f"output_dir {root} is a file. Give a folder.")
-    if args.resume and args.overwrite:
-        raise ValueError("--resume continues a run, and --overwrite replaces it. Pass one.")
-    if args.resume and folder.exists(root) and not rotation.Checkpoints(root).exist():
-        raise FileExistsError(
-            f"{root} holds a model but no checkpoint to resume. To train it further, set "
-            f"weights={root} and another output_dir."
-        )
-    own_config = args.config_file and Path(args.config_file).resolve() == (root / CONFIG).resolve()
-    trained = folder.exists(root) or rotation.Checkpoints(root).exist()
-    if (trained or (outputs.has_run() and not own_config)) and not (args.resume or args.overwrite):
-        raise FileExistsError(
-            f"{root} already holds a run. Pass --resume to continue it or --overwrite to replace "
-            "it, or give another output_dir."
-        )
-
-
 def _split(
     config: Config, estimator: Any, found: data.DataSet, train: Part | None
 ) -> tuple[Part | None, Part | None]:
     """Give the training and the validation samples. Without the latter, hold some out."""
     for path in config.paths("val_data"):
         return train, data.recognise(path, config).to_test()
-    fraction = config.get("validation_fraction", _HELD_OUT)
+    fraction = config.values.get("validation_fraction", _HELD_OUT)
     if found.held is not None or not fraction:
         return train, found.held() if found.held else None
     assert found.train is not None
@@ -138,10 +82,17 @@ def _split(
 
 
 def _evaluate(args: argparse.Namespace, config: Config, outputs: Outputs) -> None:
-    source = _model_folder(next(iter(config.paths("weights")), outputs.root))
+    source = runs.model_folder(next(iter(config.paths("weights")), outputs.root))
     if source.is_file():
         raise config.problem("weights", f"--eval-only needs a saved model's folder, not {source}.")
+    foreign = runs.run_folder(source).resolve() != runs.run_folder(outputs.root).resolve()
+    if foreign and outputs.has_model() and not args.overwrite:
+        raise FileExistsError(
+            f"The scores of {source} would replace those of the model in {outputs.root}. Give "
+            "another output_dir, or to score that model, `weights=` with no value."
+        )
     estimator = load(source, device="cpu")
+    estimator.on_error = config.get("on_error", getattr(estimator, "on_error", "raise"))
     task = next((name for name, kind in TASKS.items() if type(estimator) is kind), None)
     if task is None or config.get("task", task) != task:
         raise config.problem(
@@ -158,6 +109,7 @@ def _evaluate(args: argparse.Namespace, config: Config, outputs: Outputs) -> Non
         raise ValueError("There is nothing to evaluate on. Set data, val_data or test_data.")
     evaluation.check(type(estimator)(), sets)
     outputs.open()
+    outputs.say(f"Scoring {source}")
     evaluation.report(estimator, sets, config, outputs)
 
 
@@ -172,7 +124,7 @@ def _train(args: argparse.Namespace, config: Config, outputs: Outputs, leads: bo
     if config.get("data") is None:
         raise ValueError("train needs data. Add data=PATH, or --config-file FILE.")
     if leads and config.get("output_dir"):
-        _refuse_to_overwrite(args, outputs)
+        runs.refuse_to_overwrite(args, outputs)
     (path,) = config.paths("data")
     found = data.recognise(path, config)
     if found.train is None:
@@ -183,7 +135,7 @@ def _train(args: argparse.Namespace, config: Config, outputs: Outputs, leads: bo
     values = config.values
     task = values["task"] = config.get("task") or data.task_of(found, whole.y)
     values["random_state"] = draw_seed(values.get("random_state", 0))
-    outputs.root = _output_dir(config, task)
+    outputs.root = runs.output_dir(config, task)
     estimator: Any = TASKS[task](**config.parameters(task))
     train, held = _split(config, estimator, found, whole)
     assert train is not None
@@ -196,12 +148,13 @@ def _train(args: argparse.Namespace, config: Config, outputs: Outputs, leads: bo
     for key in ("pretrained", "weights"):
         if is_file(config.get(key)):  # which a resumed run no longer needs
             start = Path(config.get(key)) if resumes else config.paths(key)[0]
-            estimator.set_params(pretrained=str(_model_folder(start)))
+            estimator.set_params(pretrained=str(runs.model_folder(start)))
     if isinstance(weights := config.get("class_weight"), dict):  # whose keys were read as text
         labels = {str(label): label for label in np.unique(train.y).tolist()}
         estimator.set_params(class_weight={labels.get(k, k): v for k, v in weights.items()})
-    resolved = {"task": task, **values, "output_dir": os.path.abspath(outputs.root)}
     device, schedule = estimator.device, config.schedule(len(train.y))
+    resolved = {"task": task, **{k: v for k, v in values.items() if k not in IN_STEPS}, **schedule}
+    resolved["output_dir"] = os.path.abspath(outputs.root)
     estimator.set_params(
         **schedule,
         device=_devices(args, device),
@@ -210,9 +163,8 @@ def _train(args: argparse.Namespace, config: Config, outputs: Outputs, leads: bo
         resume=args.resume,
     )
     if leads:
-        outputs.say(
-            f"Training a {type(estimator).__name__} on {len(train.y)} samples, in {outputs.root}"
-        )
+        what = f"{type(estimator).__name__} on {len(train.y)} samples of {path}"
+        outputs.say(f"Training a {what}, in {outputs.root}")
     each_epoch = {"X_val": held.X, "y_val": held.y} if held and held.gallery is None else {}
     estimator.fit(train.X, train.y, **each_epoch)
     if leads:
@@ -244,10 +196,15 @@ def _logged(outputs: Outputs, leads: bool) -> Iterator[None]:
 
 def train(args: argparse.Namespace) -> None:
     """Train, resume or evaluate, as the parsed arguments say."""
-    machines, config = _machines(args), _configuration(args)
+    machines, config = _machines(args), runs.configuration(args)
     leads = os.environ["RANK"] == "0" if launching.under_torchrun() else machines.rank == 0
+    several = machines.count > 1 or launching.under_torchrun()
+    if several and config.values.get("random_state", 0) is None:
+        raise config.problem(
+            "random_state", "Each launcher would draw its own seed. Give a number."
+        )
     home = config.get("output_dir") or (config.get("weights") if args.eval_only else ".")
-    outputs = Outputs(_model_folder(Path(home).expanduser()))
+    outputs = Outputs(runs.model_folder(Path(home).expanduser()))
     with _logged(outputs, leads), launching.across(machines):
         if not args.eval_only:
             _train(args, config, outputs, leads)

@@ -21,7 +21,15 @@ from fitvision.checkpoint import CheckpointError
 from fitvision.checkpoint.matching import copy_matching
 from fitvision.datasets.pictures import Survey
 from fitvision.datasets.spec import InputSpec
-from fitvision.nets import Architecture, BuiltIn, backbones, build, descriptions, weight_files
+from fitvision.nets import (
+    Architecture,
+    BuiltIn,
+    backbones,
+    build,
+    descriptions,
+    small,
+    weight_files,
+)
 from fitvision.nets.built_in import GRAPH, OWN_BACKBONE, OWN_NAMES
 from fitvision.nets.stages import head_of
 
@@ -200,6 +208,7 @@ def _from_file(
             raise ValueError(f"{path} holds a {task} model. Set model to what should be trained.")
         options = dict(earlier.options) if automatic else {}
         model = earlier.name if automatic else model
+        options = small.options_of(weights) if model == "cnn" else options
         shape = shape_for(model)
         if len(shape) == len(earlier.input_shape) == 3:
             size = earlier.input_shape[1:] if image_size in ("auto", None) else shape[1:]
@@ -217,7 +226,8 @@ def _from_file(
     if automatic:
         raise ValueError(f"{path} does not name its architecture. Set model as well.")
     whole = not isinstance(model, str) or model in (*OWN_NAMES, GRAPH) or "scale.mean" in weights
-    return Blueprint(model, shape_for(model), weights, path, whole, path.is_dir())
+    options = small.options_of(weights) if isinstance(model, str) and model == "cnn" else {}
+    return Blueprint(model, shape_for(model), weights, path, whole, path.is_dir(), options=options)
 
 
 def is_file(pretrained: Any) -> bool:

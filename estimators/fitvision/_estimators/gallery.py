@@ -16,6 +16,7 @@ from fitvision._estimators import inference
 from fitvision.datasets.loading import conform
 from fitvision.datasets.samples import Samples, sizes_of
 from fitvision.metrics.distances import Descriptors
+from fitvision.nets.reid import LEAST_PART
 from fitvision.structures.frames import Size
 
 if TYPE_CHECKING:
@@ -26,13 +27,14 @@ _CELL = 16  # pixels
 
 
 def part_of(side: int, share: float) -> int:
-    """Give a share of an input's side, in whole cells and at least two of them."""
-    return min(max(round(side * share / _CELL), 2) * _CELL, side)
+    """Give a share of an input's side, in whole cells."""
+    return min(max(round(side * share / _CELL) * _CELL, LEAST_PART), side)
 
 
-def size_for(picture: Size | None, whole: Size) -> Size:
-    """Choose a picture's input size. One far from the proportions of ``whole`` is a part of it."""
-    share = 1.0 if picture is None else picture[0] / picture[1] / (whole[0] / whole[1])
+def size_for(picture: Size | None, estimator: ReIdentifier) -> Size:
+    """Choose a picture's input size. One far from the training pictures' proportions is a part."""
+    whole, usual = estimator._spec.size, estimator._details["proportions"]
+    share = 1.0 if picture is None else picture[0] / picture[1] / usual
     if share < _WHOLE:
         return part_of(whole[0], share), whole[1]
     return (whole[0], part_of(whole[1], 1 / share)) if 1 / share < _WHOLE else whole
@@ -60,7 +62,7 @@ def describe(estimator: ReIdentifier, samples: Samples, name: str, *, parts: boo
     groups: dict[Size, list[int]] = defaultdict(list)
     if estimator.keep_ratio and model.takes_any_size:
         for row, picture in enumerate(sizes_of(samples, name)):
-            groups[size_for(picture, spec.size)].append(row)
+            groups[size_for(picture, estimator)].append(row)
     embeddings, vectors, weights = np.empty((n, model.n_features), np.float32), None, None
     if parts:
         shape = (n, *parts_shape(model))

@@ -76,6 +76,14 @@ def of_weights(state: Mapping[str, Any]) -> str | None:
     return digest([digest(tensor) for tensor in sized])
 
 
+def of_attributes(value: Any) -> str | None:
+    """Hash what a module and its layers hold beside their parameters and buffers."""
+    usual = vars(nn.Module()).keys()
+    modules = value.modules() if isinstance(value, nn.Module) else [value]
+    own = [{k: v for k, v in getattr(m, "__dict__", {}).items() if k not in usual} for m in modules]
+    return digest(repr([list(_facts("", attributes)) for attributes in own]))
+
+
 def _facts(name: str, value: Any, depth: int = 0) -> _Facts:
     """Reduce a value to what would be the same if the same script ran again."""
     value = value.item() if isinstance(value, np.generic) else value

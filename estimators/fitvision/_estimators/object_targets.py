@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from fitvision._estimators.identity import digest
+from fitvision._estimators.targets import check_count
 from fitvision._utils.messages import first_few
 from fitvision._utils.seeds import generators_restored, seeded
 from fitvision.datasets.annotations import NORMALISED
@@ -28,11 +29,7 @@ def checked_objects(y: Any, samples: Samples, names: tuple[str, str], needs: str
             f"{names[1]} must hold the objects of each picture. For one, pass [objects]."
         )
     y = list(y)
-    if len(y) != len(samples):
-        raise ValueError(
-            f"Found input variables with inconsistent numbers of samples: {names[0]} has "
-            f"{len(samples)} and {names[1]} has {len(y)}. Give one entry for each picture."
-        )
+    check_count(len(y), len(samples), names)
     checked, sizes = np.empty(len(y), object), sizes_of(samples, names[0])
     if not any(sizes):
         survey(samples)  # which says why none can be read

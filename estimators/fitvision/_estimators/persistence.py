@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -77,6 +78,19 @@ def decoded(saved: folder.Saved, part: str) -> dict[str, Any]:
         ) from None
 
 
+@contextmanager
+def explained(saved: folder.Saved) -> Iterator[None]:
+    """Name the folder in any error that comes of acting on its description."""
+    try:
+        yield
+    except CheckpointError:
+        raise
+    except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
+        raise CheckpointError(
+            f"{saved.folder / folder.MANIFEST} is not valid: {error!r}"
+        ) from error
+
+
 def restore_fitted(estimator: Estimator, saved: folder.Saved, device: torch.device) -> None:
     """Give ``estimator`` the saved network, optimizer state and fitted attributes."""
     if (kind := saved.description.get("estimator")) != estimator._saved_as:
@@ -89,16 +103,19 @@ def restore_fitted(estimator: Estimator, saved: folder.Saved, device: torch.devi
     estimator.__dict__.update(
         {k: v for k, v in fitted.items() if is_fitted_name(k) or k in _SETTINGS}
     )
+    with explained(saved):
+        shape, n_outputs = estimator._spec.shape, estimator._details["n_outputs"]
     # The seed of fit, for what a builder draws and a state dict does not hold.
     with generators_restored(), seeded(derive(fitted.get("seed_"), "network")):
         model: Any = None
         described = saved.description.get("architecture") and decoded(saved, "architecture")
         if not described or described.get("name") == OWN_BACKBONE:
             if isinstance(own := require("model", estimator.model), str):
-                require("model", codec.Missing("a module"))
-            model = own_module(own, estimator._spec.shape, estimator._details["n_outputs"])
+                require("model", codec.Missing(f"a module, in {saved.folder}"))
+            model = own_module(own, shape, n_outputs)
         if described:
-            model = build(Architecture.from_dict(described), backbone=model)
+            with explained(saved):
+                model = build(Architecture.from_dict(described), backbone=model)
     dtype = torch.float64 if fitted.get("precision_") == "float64" else torch.float32
     tensors.load_exactly(model.to(dtype), saved.states[folder.NET], saved.folder / folder.NET)
     if any(isinstance(module, LazyModuleMixin) for module in model.modules()):
@@ -124,8 +141,8 @@ def restore(estimator: Estimator, saved: folder.Saved, objects: Mapping[str, Any
         parameters["device"] = own["device"]
     elif "device" not in objects:
         try:
-            resolve_device(parameters["device"])
-        except ValueError:
+            resolve_device(parameters.setdefault("device", "auto"))
+        except (ValueError, TypeError, IndexError):
             warn(f"There is no {parameters['device']} device here; device is now 'auto'.")
             parameters["device"] = "auto"
     estimator.set_params(**{**parameters, **objects})

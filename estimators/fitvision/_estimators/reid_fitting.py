@@ -35,7 +35,6 @@ if TYPE_CHECKING:
 
 _LEAST_SIDE, _MOST_SIDE = 64, 96  # of a square with the input's area
 _BATCH = 32
-_CLASSIFIER_RATE = 4.0
 
 
 @dataclass(frozen=True)
@@ -70,9 +69,8 @@ def _size(model: Any, image_size: Any, shape: tuple[int, ...]) -> tuple[int, ...
 
 
 def _rates(optimizer: str) -> tuple[float, float]:
-    return {"sgd": (0.02, 5e-4), "adam": (2e-3, 5e-4), "adamw": (2e-3, 0.05)}.get(
-        optimizer, (2e-3, 0.05)
-    )
+    rates = {"muon": (5e-3, 0.05), "adamw": (2e-3, 0.05), "adam": (2e-3, 5e-4), "sgd": (0.02, 5e-4)}
+    return rates[optimizer]
 
 
 class IdentityFit(Fit):
@@ -85,10 +83,14 @@ class IdentityFit(Fit):
         model, image_size, pretrained = est.model, est.image_size, est.pretrained
         if len(seen.shape) == 1:
             raise ValueError("ReIdentifier takes images, and X has feature rows. Reshape X.")
+        est._details["proportions"] = seen.shape[1] / seen.shape[2]
         source = Path(str(pretrained)).expanduser() if blueprints.is_file(pretrained) else None
         start = weight_files.read(source) if source else None
         earlier = start and start.architecture
+        stride = est.last_stride if isinstance(est.last_stride, str) else int(est.last_stride)
         if isinstance(model, str) and model == "auto":
+            if stride == "auto":
+                stride = earlier.options.get("last_stride", stride) if earlier else 0
             if start and (not earlier or earlier.name in (OWN_BACKBONE, GRAPH, "mlp")):
                 raise ValueError(f"{source} names no backbone. Set model as well.")
             model = earlier.name if earlier else backbones.RESNET18
@@ -102,9 +104,7 @@ class IdentityFit(Fit):
             shape = (earlier.input_shape[0], *shape[1:])
         options = {
             "task": reid.TASK,
-            "last_stride": est.last_stride
-            if isinstance(est.last_stride, str)
-            else int(est.last_stride),
+            "last_stride": stride,
             "ibn": bool(est.ibn),
             "pooling": str(est.pooling),
             "dsr": bool(est.dsr_head),
@@ -112,6 +112,8 @@ class IdentityFit(Fit):
         blueprint = IdentityBlueprint(model, tuple(map(int, shape)), options=options)
         if start is not None:
             whole = "scale.mean" in start.weights
+            if model == "cnn" and earlier and "variant" in earlier.options:
+                options["variant"] = earlier.options["variant"]
             return replace(blueprint, weights=start.weights, source=source, whole=whole)
         if not isinstance(model, str) or (not from_timm and pretrained == "auto"):
             return blueprint
@@ -148,7 +150,20 @@ class IdentityFit(Fit):
         est, train = self.estimator, self.data.train
         parameters, each = est.get_params(deep=False), int(est.images_per_identity)
         usual = (8 if est.pretrained_ else 24) * math.sqrt(3000 / len(train))
-        wanted = int(recipes.given(parameters, "batch_size", max(_BATCH, 4 * each))) // each
+        wanted = (
+            int(
+                recipes.given(
+                    parameters, "batch_size", max(_BATCH, 4 * each, 2 * each * self.team.size)
+                )
+            )
+            // each
+        )
+        count = min(wanted, len(np.unique(train.targets[train.rows])))
+        if count < 2 * self.team.size:
+            warn(
+                f"A batch has {count} identities for {self.team.size} processes, and one with a "
+                "single identity has no triplets. Raise batch_size, or use fewer devices."
+            )
         colour = not est._details["grey"]
         automatic = ("shift", "flip", "erase") if colour else ("shift",)
         names = augment.parse(recipes.given(parameters, "augment", automatic), images=True)
@@ -158,7 +173,7 @@ class IdentityFit(Fit):
             )
         return recipes.Recipe(
             epochs=recipes.length(parameters, round(min(max(usual, 5), 30))),
-            batch_size=each * min(wanted, len(np.unique(train.targets[train.rows]))),
+            batch_size=each * count,
             augment=names,
             **recipes.descent(parameters, "muon", _rates),
         )
@@ -214,10 +229,7 @@ class IdentityTraining(Training):
         )
 
     def _rate_scales(self) -> dict[nn.Parameter, float]:
-        """Hurry the classifiers, as each of their rows meets its identity only now and then."""
-        if self.estimator.optimizer_ != "muon":
-            return {}
-        return {branch.classifier.weight: _CLASSIFIER_RATE for branch in self.model.head.branches}
+        return {}
 
     def _hidden_weights(self) -> list[nn.Parameter]:
         return [p for p in self.model.body.parameters() if p.ndim > 1][1:]
@@ -238,7 +250,7 @@ class IdentityTraining(Training):
     def _losses(self, batch: Batch) -> dict[str, Tensor]:
         est, head = self.estimator, self.model.head
         each = int(est.images_per_identity)
-        n_cut = round(each * est.partial_crops)
+        n_cut = max(round(each * est.partial_crops), est.partial_crops > 0)
         images, targets = (t.unflatten(0, (-1, each)) for t in (batch.inputs, batch.targets))
         views = [images[:, n_cut:].flatten(0, 1)] if n_cut < each else []
         views += [self._partial(images[:, :n_cut].flatten(0, 1))] if n_cut else []

@@ -40,8 +40,8 @@ class ReIdentifier(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Trainable)
     Parameters
     ----------
     model : str, torch.nn.Module or callable, default="auto"
-        The backbone. "auto" is a pretrained ResNet-18; any timm name works, and "cnn" is a small
-        one from scratch. Your own module, or a function that builds it, returns a feature map.
+        The backbone. "auto" is three stages of a pretrained ResNet-18. Any timm name works, and
+        "cnn" is a small one from scratch. Your own module, or its builder, returns a feature map.
     pretrained : bool, path or "auto", default="auto"
         "auto" uses published weights where there are any, and warns if they cannot be fetched;
         ``True`` fails instead. A path is a backbone's weights, or a saved model to transfer from.
@@ -50,8 +50,9 @@ class ReIdentifier(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Trainable)
     image_size : int, (height, width), "auto" or None, default="auto"
         The size of a whole picture. "auto" is about 96 × 96 pixels at most, in the proportions of
         the training pictures. ``None`` is their median size.
-    last_stride : {1, 2, "auto"}, default="auto"
-        The stride of a ResNet's last stage. "auto" is 1, and leaves other backbones alone.
+    last_stride : {0, 1, 2, "auto"}, default="auto"
+        The stride of a ResNet's last stage; 0 leaves that stage out, which keeps the map's size as
+        1 does. "auto" is 0 for ``model="auto"``, and 1 for a named ResNet.
     ibn : bool, default=False
         Give a ResNet's first three stages instance norm on half their channels (IBN-a).
     pooling : {"avg", "gem"}, default="avg"
@@ -67,15 +68,15 @@ class ReIdentifier(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Trainable)
     augment : "auto", None, str or list of str, default="auto"
         Any of "crop", "shift", "flip", "colour" and "erase". "auto" shifts, and also flips and
         erases colour pictures.
-    partial_crops : float, default=0.25
+    partial_crops : float, default=0
         The share of each identity's pictures in a batch that is cut down to a part.
     keep_ratio : bool, default=True
-        A picture with under 0.7 of the height or width that ``image_size`` implies is taken for
-        a part, and keeps its proportions. Otherwise every picture is stretched.
+        A picture with under 0.7 of the height or width that the training pictures' proportions
+        imply is taken for a part, and is scaled as one. Otherwise every picture is stretched.
     metric : {"cosine", "dsr"}, default="cosine"
         "dsr" also asks how well a gallery picture's local features rebuild the query's, which
         suits partial queries. It may change after fitting, as may the next five.
-    dsr_weight : float, default=0.5
+    dsr_weight : float, default=0.7
         The share of the DSR distance in its blend with the cosine distance.
     shortlist : int or None, default=100
         DSR rebuilds a query from this many nearest pictures. The others get a distance of 100.
@@ -120,10 +121,10 @@ class ReIdentifier(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Trainable)
     label_smoothing: float = 0.1
     margin: float = 0.3
     mining: str = "weighted"
-    partial_crops: float = 0.25
+    partial_crops: float = 0.0
     keep_ratio: bool = True
     metric: str = "cosine"
-    dsr_weight: float = 0.5
+    dsr_weight: float = 0.7
     shortlist: int | None = 100
     max_distance: float | None = None
     unknown_label: Any = "unknown"
@@ -322,7 +323,7 @@ class ReIdentifier(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Trainable)
         if self.max_distance is None:
             return labels
         kinds = {labels.dtype.kind, stranger.dtype.kind}
-        alike = len(kinds) == 1 or kinds == {"i", "u"}
+        alike = len(kinds) == 1 or (np.can_cast(labels.dtype, int) and kinds == {"i", "u"})
         known = distances[:, 0] <= self.max_distance
         return np.where(known, labels if alike else labels.astype(object), stranger)
 

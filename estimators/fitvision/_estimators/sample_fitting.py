@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -15,11 +17,15 @@ from fitvision._estimators.sample_training import SampleTraining
 from fitvision._utils.messages import warn
 from fitvision._utils.modules import put
 from fitvision.datasets.pictures import Pictures, Survey
-from fitvision.nets import BuiltIn, backbones
+from fitvision.nets import BuiltIn, backbones, small
 from fitvision.nets.built_in import GRAPH, OWN_NAMES
+from fitvision.nets.layers import Whitening
 
 if TYPE_CHECKING:
     from fitvision._estimators.supervised import Supervised
+
+_EPOCHS_FOR_WIDE = 5  # that the time must afford it
+_WHITENING_VALUES = 1 << 20
 
 
 class SampleFit(Fit):
@@ -45,7 +51,20 @@ class SampleFit(Fit):
             own = probing.dinov2_side(given.samples, self.clock, self.device, self.team.size)
             return self.team.agree(own)
 
-        return blueprints.draw_up(est.model, est.pretrained, est.image_size, seen, side)
+        blueprint = blueprints.draw_up(est.model, est.pretrained, est.image_size, seen, side)
+        new_cnn = (
+            isinstance(blueprint.model, str) and blueprint.model == "cnn" and not blueprint.weights
+        )
+        if new_cnn and min(blueprint.shape[1:]) >= small.LEAST_TO_HALVE and not self.partial:
+            wide = self._affords_wide(len(given.y) * math.prod(blueprint.shape[1:]))
+            return replace(blueprint, options={"variant": "wide" if wide else "whitened"})
+        return blueprint
+
+    def _affords_wide(self, pixels: int) -> bool:
+        if self.estimator.max_time is None or not isinstance(self.estimator.epochs, str):
+            return False
+        work = probing.network_flops(self.device) * self.team.size * self.clock.remaining()
+        return self.team.agree(work > _EPOCHS_FOR_WIDE * small.WIDE_FLOPS_A_PIXEL * pixels)
 
     def _network(self, blueprint: blueprints.Blueprint) -> nn.Module:
         net, classes = super()._network(blueprint), getattr(self.estimator, "classes_", None)
@@ -57,9 +76,18 @@ class SampleFit(Fit):
 
     def _build(self, blueprint: blueprints.Blueprint) -> None:
         super()._build(blueprint)
-        est = self.estimator
+        est, train = self.estimator, self.data.train
+        if (stem := self.whitening) is not None and blueprint.weights is None:
+            step = -(-len(train) * math.prod(est._spec.shape) // _WHITENING_VALUES)
+            stem.fit(
+                est.model_.get_submodule("scale")(next(train.read([train.rows[::step]])).inputs)
+            )
         outputs, est._details["squashed"] = probing.first_outputs(est.model_, self.example)
         est._task().check_width(outputs.numel() // len(self.example))
+
+    @property
+    def whitening(self) -> Whitening | None:
+        return next((m for m in self.estimator.model_.modules() if isinstance(m, Whitening)), None)
 
     def _automatic_freeze(self, n_stages: int) -> int:
         model = self.estimator.model_

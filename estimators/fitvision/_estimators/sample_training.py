@@ -17,6 +17,7 @@ from fitvision._utils.messages import warn
 from fitvision._utils.modules import copied
 from fitvision.datasets.augment import Augmentation
 from fitvision.datasets.batches import ShuffledBatches
+from fitvision.datasets.stores import FixedViews, Resident
 from fitvision.nets import BuiltIn
 from fitvision.nets.layers import Standardize
 from fitvision.nets.stages import Remainder, modules_before
@@ -32,6 +33,7 @@ class SampleTraining(Training):
     """Trains on a matrix of outputs, and on cached features where stages are frozen."""
 
     estimator: Supervised
+    fit: SampleFit
 
     def __init__(self, fit: SampleFit, *, fresh: bool) -> None:
         super().__init__(fit, fresh=fresh)
@@ -101,6 +103,13 @@ class SampleTraining(Training):
         """The frozen modules whose features are cached, and which variants therefore share."""
         return modules_before(self.model, self.start) if self.start and self.views else []
 
+    @property
+    def resident_bytes(self) -> float:
+        """The size of the samples and the features that this fit holds in memory."""
+        stores = self.fit.data.train.store, self.train_set.store
+        pixels = stores[0].array.nbytes if isinstance(stores[0], Resident) else 0
+        return pixels + (stores[1].features.nbytes if isinstance(stores[1], FixedViews) else 0)
+
     def variant(self, changes: Mapping[str, Any]) -> SampleTraining:
         """Give an assembled run that starts as this one does, with another rate or decay."""
         twin, est = copy.copy(self), object.__new__(type(self.estimator))
@@ -123,6 +132,11 @@ class SampleTraining(Training):
         self.model.zero_grad()
         self.model.eval()
         return self.estimator
+
+    def _hidden_weights(self) -> list[nn.Parameter] | None:
+        if self.fit.whitening is None:
+            return None
+        return [p for p in self.model.parameters() if p.requires_grad and p.ndim > 1][:-1]
 
     def _outputs(self, inputs: Tensor) -> Tensor:
         outputs = as_matrix(super()._outputs(inputs))

@@ -2,22 +2,25 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections import defaultdict
-from collections.abc import Hashable, Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Hashable, Iterable, Mapping
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from fitvision._estimators import identity
 from fitvision._estimators.sample_training import SampleTraining
 from fitvision._estimators.supervised import Supervised
 from fitvision.engine import launching, stack
 from fitvision.engine.clock import Clock
 from fitvision.engine.runtime import resolve_device
 from fitvision.engine.team import Team
+from fitvision.nets import BuiltIn
 
 Place = tuple[int, int]  # a candidate and a fold
 OF_DESCENT = ("lr", "weight_decay")  # candidates that differ only in these share their set-up
@@ -41,11 +44,13 @@ def may_stack(estimator: Any) -> bool:
         return False
     own_course = estimator.max_time or estimator.checkpoint_dir or estimator.callbacks
     several = isinstance(estimator.device, list | tuple) or launching.under_torchrun()
-    return not (own_course or several or estimator.resume or estimator.compile)
+    own_steps = estimator.accumulate != 1 or estimator.precision == "float16" or estimator.compile
+    searches_itself = estimator.optimizer is torch.optim.LBFGS
+    return not (own_course or several or own_steps or searches_itself or estimator.resume)
 
 
 @torch.no_grad()
-def _capacity(training: SampleTraining, weights: int, n_members: int) -> int:
+def _capacity(training: SampleTraining, n_members: int) -> int:
     """Count the members that one stack may have."""
     values = []
 
@@ -53,6 +58,7 @@ def _capacity(training: SampleTraining, weights: int, n_members: int) -> int:
         values.append(outputs.numel() if isinstance(outputs, Tensor) else 0)
 
     est, two = training.estimator, next(training.train_set.in_order(2)).inputs
+    weights = sum(t.numel() for t in stack.own_tensors(training.model, training.shared).values())
     if _BYTES_A_WEIGHT * weights * n_members > est.memory_limit * 2**20:
         return 0
     with ExitStack() as hooks:
@@ -64,56 +70,77 @@ def _capacity(training: SampleTraining, weights: int, n_members: int) -> int:
     return int(_ACTIVATIONS.get(two.device.type, _ACTIVATIONS_ON_A_GPU) / (each + weights))
 
 
-def _likeness(member: SampleTraining) -> Hashable:
+def _unstacked_state(training: SampleTraining) -> Hashable:
+    """Hash what users' code holds, of which a stack has only its first member's."""
+    model, criterion = training.model, training.criterion
+    weights = criterion.state_dict() if isinstance(criterion, nn.Module) else {}
+    of_model = None if isinstance(model, BuiltIn) else identity.of_attributes(model)
+    return of_model, identity.of_attributes(criterion), identity.of_weights(weights)
+
+
+def _stacks(training: SampleTraining) -> bool:
+    trial = training.variant({})
+    before, names = _unstacked_state(trial), stack.own_tensors(trial.model, trial.shared)
+    return stack.can_stack(trial.run, names) and _unstacked_state(trial) == before
+
+
+def _likeness(training: SampleTraining) -> Hashable:
     """Give what the members of one stack must have in common."""
-    est, examples = member.estimator, member.train_set
-    tensors = stack.own_tensors(member.model, member.shared)
+    est, examples = training.estimator, training.train_set
+    tensors = stack.own_tensors(training.model, training.shared)
     shapes = tuple((name, t.shape, t.dtype, t.requires_grad) for name, t in tensors.items())
-    recipe = est.batch_size_, est.augment_, est.precision_, member.views > 0
-    return (
-        shapes,
-        recipe,
-        len(examples),
-        est._spec.shape,
-        est._n_outputs(),
-        examples.weights is None,
-    )
+    recipe = est.batch_size_, est.augment_, est.precision_, training.views > 0
+    data = len(examples), est._spec.shape, est._n_outputs(), examples.weights is None
+    return shapes, recipe, data, _unstacked_state(training)
 
 
-def fit_together(set_ups: Sequence[SetUp]) -> dict[Place, Supervised]:
-    """Give the fitted estimators. One that is absent needs an ordinary fit."""
-    n_members = sum(len(set_up.changes) for set_up in set_ups)
-    alike: dict[Hashable, dict[Place, SampleTraining]] = defaultdict(dict)
-    capacity, fitted = 0, {}
-    with ExitStack() as held:
-        for set_up in set_ups:
-            est = set_up.estimator
-            try:
-                est._check_parameters()
-                fit = est._fitting(est, Clock(), Team(), resolve_device(est.device), partial=False)
-                fit.verbose = 0
-                training = held.enter_context(fit.prepared(*set_up.data, None))
-                assert isinstance(training, SampleTraining)
-                held.enter_context(training.holding())
-                tensors = stack.own_tensors(training.model, training.shared)
-                if not capacity:
-                    capacity = _capacity(
-                        training, sum(t.numel() for t in tensors.values()), n_members
-                    )
-                    if capacity < 2 or not stack.can_stack(training.variant({}).run, tensors):
-                        return {}
-                members = {
-                    name: training.variant(change) for name, change in set_up.changes.items()
-                }
-            except Exception:  # the ordinary fit raises it again, where the search expects it
-                continue
-            alike[_likeness(next(iter(members.values())))].update(members)
-        for members in alike.values():
-            names, first = list(members), next(iter(members.values()))
-            own = list(stack.own_tensors(first.model, first.shared))
-            size = math.ceil(len(names) / math.ceil(len(names) / capacity))
-            for start in range(0, len(names), size):
-                runs = {members[name].run: name for name in names[start : start + size]}
-                for run in stack.train_together(list(runs), own):
-                    fitted[runs[run]] = members[runs[run]].conclude()
+def _prepared(set_up: SetUp, held: ExitStack) -> SampleTraining:
+    est = set_up.estimator
+    est._check_parameters()
+    fit = est._fitting(est, Clock(), Team(), resolve_device(est.device), partial=False)
+    fit.verbose = 0
+    training = held.enter_context(fit.prepared(*set_up.data, None))
+    assert isinstance(training, SampleTraining)
+    held.enter_context(training.holding())
+    return training
+
+
+def _trained(members: dict[Place, SampleTraining], capacity: int) -> dict[Place, Supervised]:
+    places, first, fitted = list(members), next(iter(members.values())), {}
+    names = list(stack.own_tensors(first.model, first.shared))
+    size = math.ceil(len(places) / math.ceil(len(places) / capacity))
+    for start in range(0, len(places), size):
+        runs = {members[place].run: place for place in places[start : start + size]}
+        with suppress(Exception):  # ordinary fits will tell whose error it was
+            for run in stack.train_together(list(runs), names):
+                fitted[runs[run]] = members[runs[run]].conclude()
+    return fitted
+
+
+def fit_together(set_ups: Iterable[SetUp], n_members: int) -> dict[Place, Supervised]:
+    """Give the fitted estimators. One that is absent needs an ordinary fit.
+
+    Set-ups are held open together for as long as their data fit within ``memory_limit``.
+    """
+    capacity, fitted, waiting = 0, {}, iter(set_ups)
+    for first in waiting:
+        alike: dict[Hashable, dict[Place, SampleTraining]] = defaultdict(dict)
+        room = first.estimator.memory_limit
+        with ExitStack() as held:
+            for set_up in itertools.chain([first], waiting):
+                try:
+                    training = _prepared(set_up, held)
+                    if not capacity:
+                        capacity = _capacity(training, n_members)
+                        if capacity < 2 or not _stacks(training):
+                            return {}
+                    members = {place: training.variant(c) for place, c in set_up.changes.items()}
+                except Exception:  # the ordinary fit raises it again, where the search expects it
+                    continue
+                alike[_likeness(training)].update(members)
+                room -= (used := training.resident_bytes / 2**20)
+                if room < used:
+                    break
+            for members in alike.values():
+                fitted.update(_trained(members, capacity))
     return fitted

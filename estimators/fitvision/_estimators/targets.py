@@ -14,6 +14,15 @@ def _is_missing(value: Any) -> bool:
     return value is None or type(value).__name__ == "NAType" or bool(np.any(value != value))
 
 
+def check_count(n_targets: int, n_samples: int, names: tuple[str, str]) -> None:
+    """Refuse y unless it has one entry for each sample. ``names`` are those of X and y."""
+    if n_targets != n_samples:
+        raise ValueError(
+            f"Found input variables with inconsistent numbers of samples: {names[0]} has "
+            f"{n_samples} and {names[1]} has {n_targets}. Give one entry for each sample."
+        )
+
+
 def as_targets(y: Any, n_samples: int, names: tuple[str, str] = ("X", "y")) -> np.ndarray:
     """Give y as an array with one entry a sample, none of them missing."""
     if isinstance(y, list | tuple):
@@ -29,11 +38,7 @@ def as_targets(y: Any, n_samples: int, names: tuple[str, str] = ("X", "y")) -> n
     array = y.toarray() if sparse.issparse(y) else np.asarray(from_tensor(y))
     if array.ndim == 0:
         raise ValueError(f"{names[1]} must have one entry for each sample; got {y!r}.")
-    if len(array) != n_samples:
-        raise ValueError(
-            f"Found input variables with inconsistent numbers of samples: {names[0]} has "
-            f"{n_samples} and {names[1]} has {len(array)}. Give one entry for each sample."
-        )
+    check_count(len(array), n_samples, names)
     if array.dtype.kind == "c":
         raise ValueError(f"Complex data not supported: {names[1]} has dtype {array.dtype}.")
     if array.dtype.kind in "fO":

@@ -99,12 +99,12 @@ _ATTRIBUTES = """model_ : torch.nn.Module
         Likewise; ``seed_`` as ``random_state`` repeats the run."""
 
 
-_SUPPLY: ContextVar[Callable[[Any, Any], bool] | None] = ContextVar("supply", default=None)
+_SUPPLY: ContextVar[Callable[[Any, Any, Any], bool] | None] = ContextVar("supply", default=None)
 
 
 @contextmanager
-def fits_supplied(supply: Callable[[Any, Any], bool]) -> Iterator[None]:
-    """Offer each fit inside the block to ``supply(estimator, y)``, which says if it has done it."""
+def fits_supplied(supply: Callable[[Any, Any, Any], bool]) -> Iterator[None]:
+    """Offer each fit inside the block to ``supply(estimator, X, y)``, which says if it did it."""
     token = _SUPPLY.set(supply)
     try:
         yield
@@ -182,7 +182,7 @@ class Trainable(Estimator):
         partial: bool = False,
         classes: Any = None,
     ) -> Self:
-        if (supply := _SUPPLY.get()) is not None and supply(self, y):
+        if (supply := _SUPPLY.get()) is not None and supply(self, X, y):
             return self
         self._check_parameters()
         clock, data = Clock(self.max_time), (listed(X), y, weights, listed(X_val), y_val, classes)

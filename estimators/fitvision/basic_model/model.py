@@ -7,8 +7,6 @@ import math
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
-from types import SimpleNamespace
 from typing import Any, Self
 
 import numpy as np
@@ -18,19 +16,17 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
 from fitvision._estimators.constraints import require
-from fitvision._estimators.persistence import decoded
 from fitvision._utils.modules import copied
 from fitvision._utils.seeds import derive, generators_restored, seeded
-from fitvision.basic_model import feeding, pairing
+from fitvision.basic_model import feeding, pairing, saving
 from fitvision.basic_model.helpers import FakeRecorder, weigth_init
-from fitvision.checkpoint import codec, folder
+from fitvision.checkpoint import folder
 from fitvision.datasets.stores import Placement
 from fitvision.datasets.xy import XYDataset
 from fitvision.engine.loop import Run
 from fitvision.engine.runtime import Runtime
 
 _Path = str | os.PathLike[str]
-_SETTINGS = ("batchSize", "workers", "n_epoch", "stop_loss", "saveInterval", "save_dir", "load_dir")
 _FIT = ("data_loader", "X", "y")
 _PREDICT = ("data_loader", "X", "print_prefix")
 _SCORE = ("data_loader", "X", "y", "print_prefix")
@@ -320,24 +316,8 @@ class BasicModel(ClassifierMixin, BaseEstimator):
 
         ``save_path`` is another name for ``save_dir``.
         """
-        target = _one_path(save_dir, save_path)
-        settings = {k: getattr(self.params, k) for k in _SETTINGS if hasattr(self.params, k)}
-        parameters = {
-            **self.get_params(deep=False),
-            "params": settings,
-            "sign_list": list(self.mapping),
-            "recorder": None,
-        }
-        fitted = {
-            name: vars(self)[name] for name in ("loss_", "_epochs_done") if name in vars(self)
-        }
-        description = {
-            "estimator": "BasicModel",
-            "parameters": {name: codec.encode_or_note(value) for name, value in parameters.items()},
-            "fitted": codec.encode(fitted),
-        }
-        states = {folder.NET: self.model.state_dict(), folder.OPT: self.optimizer.state_dict()}
-        folder.save(target, description, states)
+        target = saving.one_path(save_dir, save_path)
+        saving.write(self, target)
         self.recorder.print(f"Saved the model and optimizer to {target}")
 
     def load(self, load_dir: _Path | None = None, *, load_path: _Path | None = None) -> None:
@@ -345,34 +325,19 @@ class BasicModel(ClassifierMixin, BaseEstimator):
 
         It need hold only ``net.pth`` and ``opt.pth``. ``load_path`` is another name for it.
         """
-        self._load(pairing.read(_one_path(load_dir, load_path)))
+        self._load(pairing.read(saving.one_path(load_dir, load_path)))
 
     def _load(self, saved: folder.Saved) -> None:
-        own = saved.description.get("estimator") == "BasicModel"
-        signs = decoded(saved, "parameters")["sign_list"] if own else None
-        if isinstance(signs, list) and signs != list(self.mapping):
-            raise ValueError(
-                f"{saved.folder} was trained on the signs {signs}, and this model has "
-                f"{list(self.mapping)}. To reuse its weights alone, call "
-                "fitvision.checkpoint.load_state_dict(folder, model)."
-            )
+        fitted = saving.fitted_attributes(self, saved)
         state = pairing.State.verified(saved, self.model, self.optimizer)
         self._remember_untrained()
         state.apply(self.model, self.optimizer)
-        fitted = decoded(saved, "fitted") if own else {}
-        self.__dict__.update({k: fitted[k] for k in ("loss_", "_epochs_done") if k in fitted})
+        self.__dict__.update(fitted)
         self.recorder.print(f"Loaded the model and optimizer from {saved.folder}")
 
     @classmethod
     def _from_saved(cls, saved: folder.Saved, objects: dict[str, Any]) -> BasicModel:
-        arguments = decoded(saved, "parameters")
-        arguments.update(params=SimpleNamespace(**arguments["params"]), pretrained=False)
-        arguments["device"] = arguments["device"] if torch.cuda.is_available() else "cpu"
-        arguments.update(objects)
-        for name, value in arguments.items():
-            if name != "criterion":
-                require(name, value)
-        pairing.State.verified(saved, arguments["model"], arguments["optimizer"])
+        arguments = saving.arguments_of(saved, objects)
         with generators_restored():
             estimator = cls(**arguments)
         estimator._load(saved)
@@ -399,7 +364,7 @@ class BasicModel(ClassifierMixin, BaseEstimator):
         for key, value in nested.items():
             owner, _, name = key.partition("__")
             if owner == "params":
-                self.params = pairing.with_setting(self.params, name, value, _SETTINGS)
+                self.params = pairing.with_setting(self.params, name, value, saving.SETTINGS)
             else:
                 pairing.set_hyperparameter(self.optimizer, self._untrained, name, value)
         if "params" in params or "params__saveInterval" in nested:
@@ -419,9 +384,3 @@ class BasicModel(ClassifierMixin, BaseEstimator):
 
     def __sklearn_is_fitted__(self) -> bool:
         return True
-
-
-def _one_path(first: _Path | None, second: _Path | None) -> Path:
-    if (first is None) == (second is None):
-        raise TypeError("Give the folder once.")
-    return Path(first if first is not None else str(second)).expanduser()

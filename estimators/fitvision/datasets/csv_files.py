@@ -255,10 +255,11 @@ def load_inputs(file: Path, shape: tuple[int, ...]) -> np.ndarray:
         files = [_picture(table, n, cells[paths], table.file.parent) for n, cells in table.rows()]
         return np.array(files, dtype=object)
     columns = _pixel_columns(table, [])
-    if len(columns) != math.prod(shape[1:] or shape):
+    if len(columns) not in (math.prod(shape), math.prod(shape[1:])):
         columns = _pixel_columns(table, _label_columns(table, None))
     rows = np.array([_pixels(table, *row, columns) for row in table.rows()])
-    return _as_images(table, rows, None)
+    as_fitted = (*shape[1:], shape[0]) if rows.shape[1] == math.prod(shape) else None
+    return _as_images(table, rows, as_fitted)
 
 
 def load_csv(

@@ -81,7 +81,7 @@ def decoded(
             except UnreadableImageError as error:
                 return UnreadableImageError(str(error))  # without the traceback and its pixels
             if shelf and key:
-                shelf.keep(kept, key, pixels)
+                shelf.keep(kept, key, pixels, 0.75)  # features are dearer, and come later
         return pixels
 
     shelf = reuse.current()

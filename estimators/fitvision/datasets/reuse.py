@@ -24,15 +24,18 @@ class Shelf:
 
     room: float
     backbones: WeakKeyDictionary[Any, tuple[bytes, str]] = field(default_factory=WeakKeyDictionary)
+    _used: int = 0
     _kept: dict[Hashable, dict[Hashable, Any]] = field(default_factory=dict)
 
     def of(self, maker: Hashable) -> dict[Hashable, Any]:
         """Give what one maker has made, by picture."""
         return self._kept.setdefault(maker, {})
 
-    def keep(self, kept: dict[Hashable, Any], key: Hashable, result: Any) -> None:
-        if key not in kept and result.nbytes <= self.room:
-            kept[key], self.room = result, self.room - result.nbytes
+    def keep(self, kept: dict[Hashable, Any], key: Hashable, result: Any, share: float = 1) -> None:
+        """Keep a result, unless the shelf would then be fuller than this ``share``."""
+        if key not in kept and self._used + result.nbytes <= share * self.room:
+            kept[key] = result
+            self._used += result.nbytes
 
     def fetch(
         self, maker: Hashable, keys: Sequence[Hashable], make: Callable[[list[int]], Any]

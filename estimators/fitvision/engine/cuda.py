@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import torch
+
+# The settings are process-wide, so the last of several overlapping fits puts them back.
+_lock, _undo, _fits = threading.Lock(), ExitStack(), 0
 
 
 @contextmanager
@@ -16,12 +20,20 @@ def tuned(device: torch.device, precision: str) -> Iterator[None]:
     settings = settings if precision == "auto" else []
     if not (torch.backends.cudnn.deterministic or torch.are_deterministic_algorithms_enabled()):
         settings.append((torch.backends.cudnn, "benchmark"))
-    with ExitStack() as undo:
+    global _fits
+    with _lock:
+        _fits += 1
         for owner, name in settings if device.type == "cuda" else ():
             with suppress(RuntimeError):  # the user has chosen through torch's newer settings
-                undo.callback(setattr, owner, name, getattr(owner, name))
+                _undo.callback(setattr, owner, name, getattr(owner, name))
                 setattr(owner, name, True)
+    try:
         yield
+    finally:
+        with _lock:
+            _fits -= 1
+            if not _fits:
+                _undo.close()
 
 
 def compiled(forward: Callable[..., Any], device: torch.device) -> Callable[..., Any]:

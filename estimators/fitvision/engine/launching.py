@@ -152,10 +152,17 @@ class _Seat:
         if self.machines.count == 1:
             return True
         found = socket.getaddrinfo(*self.machines.address, type=socket.SOCK_STREAM)
-        return ipaddress.ip_address(found[0][4][0]).is_loopback
+        local, host = ipaddress.ip_address(found[0][4][0]).is_loopback, self.machines.address[0]
+        if local and host not in ("localhost", found[0][4][0]):
+            raise ValueError(
+                f"{host} is a loopback address here, which other machines cannot reach. Put this "
+                "machine's IP address in --dist-url."
+            )
+        return local
 
     @contextmanager
-    def taken(self) -> Iterator[Team]:
+    def taken(self, ready: Callable[[], object] = bool) -> Iterator[Team]:
+        """Join the team for one block. ``ready`` is called when only the meeting is left to do."""
         with ExitStack() as undo:
             undo.callback(torch.set_num_threads, torch.get_num_threads())
             torch.set_num_threads(self.threads)
@@ -163,6 +170,7 @@ class _Seat:
                 undo.enter_context(torch.cuda.device(self.device))
             undo.enter_context(_on_loopback(self._is_local()))
             undo.callback(setattr, sys, "excepthook", sys.excepthook)  # which joining replaces
+            ready()
             dist.init_process_group(
                 _backend(self.device),
                 store=self._store(),
@@ -189,7 +197,7 @@ class _Follower:
         )
 
     def brief(self, job: bytes) -> None:
-        """Hand over the job, and wait until it is understood."""
+        """Hand over the job, and wait until the process is ready to meet."""
         import cloudpickle
 
         assert self.process.stdin is not None and self.process.stdout is not None
@@ -238,8 +246,7 @@ def follow() -> None:
         try:
             seat, job = (cloudpickle.load(sys.stdin.buffer) for _ in range(2))
             threading.Thread(target=end_with_launcher, daemon=True).start()
-            reply.write(b".")
-            job(seated.enter_context(seat.taken()), seat.device)
+            job(seated.enter_context(seat.taken(lambda: reply.write(b"."))), seat.device)
         except BaseException:
             # Without leaving the team first, so that this process is gone before others notice.
             traceback.print_exc()

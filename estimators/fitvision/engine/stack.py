@@ -35,7 +35,10 @@ def _stacked_losses(run: Run, tensors: dict[str, Tensor], batches: Sequence[Batc
 
     def losses(own: dict[str, Tensor], batch: dict[str, Any]) -> Any:
         named = {f"model.{name}": tensor for name, tensor in own.items()}
-        return torch.func.functional_call(module, named, (Batch(**batch),))
+        found = torch.func.functional_call(module, named, (Batch(**batch),))
+        if any(named[f"model.{name}"] is not tensor for name, tensor in own.items()):
+            raise RuntimeError("The forward pass rebinds a buffer, which a stack would not keep.")
+        return found
 
     with lone_sample_allowed(run.model) if len(first) == 1 else nullcontext():
         return torch.func.vmap(losses)(tensors, fields)
@@ -54,11 +57,7 @@ def can_stack(run: Run, names: Collection[str]) -> bool:
         torch.stack(list(losses.values())).sum().backward()
     except Exception:  # an ordinary fit reports what is wrong with the module itself
         return False
-    return (
-        run.scaler is None
-        and run.accumulate == 1
-        and not isinstance(run.optimizer, torch.optim.LBFGS)
-    )
+    return not isinstance(run.optimizer, torch.optim.LBFGS)
 
 
 class _Stack:

@@ -79,6 +79,7 @@ class Retrieval:
         """Give the first match's rank, the AP and the INP of each query that has a match.
 
         Pictures at one distance share the last of their ranks, as in scikit-learn's AP.
+        The first match comes after the wrong pictures that tie with it.
         """
         outcomes = []
         for row, distances in enumerate(itertools.chain.from_iterable(chunks)):
@@ -89,7 +90,8 @@ class Retrieval:
                 nearer = np.sort(distances[distances <= right[-1]])
                 counts = [np.searchsorted(s, right, "right") for s in (nearer, left_out, right)]
                 ranks = counts[0] - counts[1]
-                outcomes.append((ranks[0], np.mean(counts[2] / ranks), len(right) / ranks[-1]))
+                first = ranks[0] - counts[2][0] + 1
+                outcomes.append((first, np.mean(counts[2] / ranks), len(right) / ranks[-1]))
         return np.array(outcomes)
 
 

@@ -31,7 +31,7 @@ def build(
     if name == "mlp":
         body, n_features = small.mlp(math.prod(shape))
     elif name == "cnn":
-        body, n_features = small.cnn(*shape)
+        body, n_features = small.cnn(shape[0], shape[1], shape[2], options.get("variant"))
     elif name == GRAPH:
         body = Graph(descriptions.checked(options["description"], "The description"), shape[0])
         n_features = CLASSIFIER_FEATURES

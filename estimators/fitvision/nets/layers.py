@@ -6,6 +6,7 @@ from collections.abc import Iterable
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 
 class Standardize(nn.Module):
@@ -43,6 +44,30 @@ class Standardize(nn.Module):
         constant = std <= 4 * torch.finfo(self.std.dtype).eps * mean.abs()
         self.mean.copy_(mean)
         self.std.copy_(torch.where(constant, mean.abs().clamp(min=1), std))
+
+
+class Whitening(nn.Sequential):
+    """A fixed first layer that halves an image: the leading components of its 4 × 4 patches.
+
+    Each is scaled to unit variance and kept in both signs. As nothing in it trains, the backward
+    pass stops a layer early, and the largest maps need no BatchNorm.
+    """
+
+    def __init__(self, channels: int) -> None:
+        self.width = 2 * min(16 * channels, 24)
+        super().__init__(
+            nn.Conv2d(channels, self.width, 4, 2, 1, bias=False), nn.ReLU(inplace=True)
+        )
+        self.requires_grad_(False)
+
+    @torch.no_grad()
+    def fit(self, images: Tensor) -> None:
+        """Take the components from (N, C, H, W) standardised images."""
+        patches = F.unfold(images.cpu().double(), 4, stride=3).transpose(1, 2).flatten(0, 1)
+        variances, directions = torch.linalg.eigh(patches.T @ patches / len(patches))
+        filters = (directions / (variances + 0.01).sqrt()).T.flip(0)[: self.width // 2]
+        weight = self.get_parameter("0.weight")
+        weight.copy_(torch.cat([filters, -filters]).view(weight.shape))
 
 
 class Residual(nn.Sequential):

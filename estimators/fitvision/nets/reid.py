@@ -10,9 +10,10 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from fitvision.nets import backbones, small
-from fitvision.nets.built_in import Architecture, BuiltIn
+from fitvision.nets.built_in import OWN_BACKBONE, Architecture, BuiltIn
 
 TASK = "reid"
+LEAST_PART = 32  # pixels on a side of a partial picture
 _WINDOWS = (2, 4, 6, 8)  # cells; each moves by two
 
 
@@ -147,6 +148,12 @@ class IdentityNet(BuiltIn):
         options, name = architecture.options, architecture.name
         fixed = body.from_timm and backbones.configuration(name).fixed_input_size
         self.takes_any_size = not fixed and maps.shape[2:] != (1, 1)
+        if self.takes_any_size and name == OWN_BACKBONE:
+            channels, height, width = architecture.input_shape
+            try:
+                body(torch.zeros(2, channels, min(height, LEAST_PART), min(width, LEAST_PART)))
+            except Exception:  # a position embedding, perhaps
+                self.takes_any_size = False
         self.head = IdentityHead(
             maps.shape[1], architecture.n_outputs, options["pooling"], bool(options["dsr"])
         )
@@ -193,7 +200,9 @@ def build_identity_net(
     if from_timm:
         backbone = backbones.created(name, shape, weights, num_classes=0)
     elif backbone is None:
-        backbone = small.cnn(*shape)[0][:-1]
+        backbone = small.cnn(shape[0], shape[1], shape[2], architecture.options.get("variant"))[0][
+            :-1
+        ]
     if from_timm or architecture.options["ibn"] or architecture.options["last_stride"] != "auto":
         _adapt_resnet(backbone, architecture.options)
     return IdentityNet(architecture, LastMap(backbone, from_timm))

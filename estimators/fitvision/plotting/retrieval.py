@@ -28,7 +28,7 @@ def _picture(estimator: ReIdentifier, samples: Samples, row: int) -> np.ndarray:
     """Give one picture at the input size. A partial one keeps its proportions, on white."""
     rows, (height, width) = np.array([row]), estimator._spec.size
     image = viewable(as_batch(estimator, samples, rows), stretch=not estimator._spec.in_unit_range)
-    size = gallery.size_for(sizes_of(samples[rows], "X")[0], (height, width))
+    size = gallery.size_for(sizes_of(samples[rows], "X")[0], estimator)
     part = F.interpolate(torch.from_numpy(image).permute(0, 3, 1, 2), size, mode="bilinear")
     padded = F.pad(part, (0, width - size[1], 0, height - size[0]), value=1.0)
     return padded[0].permute(1, 2, 0).numpy()

@@ -17,14 +17,13 @@ from fitvision._estimators.detector import Detector, Segmenter
 from fitvision._estimators.pose_estimator import PoseEstimator
 from fitvision._utils.messages import unknown, warn
 from fitvision._utils.modules import put
-from fitvision._utils.seeds import draw_seed, generators_restored, seeded
-from fitvision.checkpoint import CheckpointError, tensors
+from fitvision.checkpoint import tensors
 from fitvision.datasets.decoding import is_path
-from fitvision.nets import Architecture, BuiltIn, build, descriptions, weight_files
+from fitvision.nets import Architecture, BuiltIn, descriptions
 from fitvision.nets.built_in import GRAPH
 from fitvision.nets.weight_files import WeightFile
 from fitvision.plotting.drawing import save_drawings
-from fitvision.yolo import arguments, runs, sources, training, translation
+from fitvision.yolo import arguments, networks, runs, sources, training, translation
 
 _TRAINERS: dict[str, Any] = {
     "classify": Classifier,
@@ -33,32 +32,6 @@ _TRAINERS: dict[str, Any] = {
     "pose": PoseEstimator,
 }
 _FORMATS = {"onnx": ".onnx", "pt2": ".pt2"}
-
-
-def _built(architecture: Architecture) -> BuiltIn:
-    with generators_restored(), seeded(draw_seed(None)):
-        return build(architecture)
-
-
-def _read(weights: PathLike) -> WeightFile:
-    path = Path(weights).expanduser()
-    if not path.exists():
-        raise FileNotFoundError(
-            f"There is no weights file at {path}, and none is ever downloaded. Start from "
-            "YOLO('yolov8n.yaml'), or from ImageNet with fitvision.Detector()."
-        )
-    found = weight_files.read(path)
-    if found.architecture is None or found.architecture.name != GRAPH:
-        raise CheckpointError(
-            f"{path} describes no v8 network. Open a saved estimator with fitvision.load, and "
-            "give other weights to an estimator as pretrained."
-        )
-    return found
-
-
-def _same_layers(first: Architecture, second: Architecture) -> bool:
-    one, other = (descriptions.plan(a.options["description"]) for a in (first, second))
-    return one == other
 
 
 class YOLO:
@@ -162,7 +135,7 @@ class YOLO:
         options = descriptions.options_of(description)
         side = 224 if options["task"] == "classify" else 640
         side = translation.image_size(side, descriptions.multiple_of(description))[0]
-        net = _built(Architecture(GRAPH, (3, side, side), description["nc"], options))
+        net = networks.built(Architecture(GRAPH, (3, side, side), description["nc"], options))
         self._hold(net, None, Path(Path(cfg).name))
         self._untrained = identity.of_weights(net.state_dict())
         return self
@@ -181,14 +154,16 @@ class YOLO:
         >>> yolo = YOLO().load("runs/detect/train/weights/best.pt")  # doctest: +SKIP
         """
         path = Path(weights).expanduser().absolute()
-        found = _read(path)
+        found = networks.read(path)
         assert found.architecture is not None
-        if self._untrained and not _same_layers(self.model.architecture, found.architecture):
+        if self._untrained and not networks.same_layers(
+            self.model.architecture, found.architecture
+        ):
             warn(
                 f"{path} is another network than the one built, and replaces it. To keep yours "
                 "and take the weights that fit, use train(pretrained=...) instead of load."
             )
-        net = _built(found.architecture)
+        net = networks.built(found.architecture)
         tensors.load_exactly(net, found.weights, path)
         self._hold(net.eval(), found.classes, path)
         self._framing = found.framing or self._framing
@@ -207,7 +182,7 @@ class YOLO:
         True
         """
         self._task("reset")
-        put(self.model.requires_grad_(True), _built(self.model.architecture).state_dict())
+        put(self.model.requires_grad_(True), networks.built(self.model.architecture).state_dict())
         self.ckpt, self._untrained = None, identity.of_weights(self.model.state_dict())
         return self
 
@@ -257,7 +232,7 @@ class YOLO:
         job = training.Job(self.TrainerClass, task, args)
         start, weights = None, self.model.state_dict()
         if isinstance(args["pretrained"], str):
-            start = _read(args["pretrained"])
+            start = networks.read(args["pretrained"])
         elif args["pretrained"] and self._untrained != identity.of_weights(weights):
             start = WeightFile(weights, self.model.architecture, list(self.names.values()))
         run = job.start(self.model.architecture.options["description"], start)
@@ -360,12 +335,7 @@ class YOLO:
         if not is_path(data):
             raise ValueError("val needs data: a data YAML, or for a classifier a folder.")
         X, y, listed = sources.labelled(str(data), args["split"], self._task("val"))
-        own, names = [str(name) for name in self.names.values()], listed.tolist()
-        if set(own) & set(map(str, names)):
-            spelt = {str(name): name for name in names}
-            names = [spelt.get(name, name) for name in own]
-        elif len(names) != len(own):  # with as many, they are matched by index
-            raise ValueError(f"{data} has the classes {names}, and the model none of them.")
+        names = sources.as_listed(list(self.names.values()), listed.tolist(), data)
         estimator = self._estimator(args, names)
         return (
             {"accuracy": estimator.score(X, y)}

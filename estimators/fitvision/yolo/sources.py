@@ -56,3 +56,13 @@ def pictures(source: Any) -> list[Any]:
         f"source={os.fspath(source)!r} names no picture. Give a file, a folder, a glob or an "
         "array; videos, cameras and addresses are not read."
     )
+
+
+def as_listed(own: list[Any], listed: list[Any], data: object) -> list[Any]:
+    """Give a model's classes as a data set spells them: matched by name, or else by index."""
+    spelt = {str(name): name for name in listed}
+    if spelt.keys() & set(map(str, own)):
+        return [spelt.get(str(name), str(name)) for name in own]
+    if len(listed) != len(own):
+        raise ValueError(f"{data} has the classes {listed}, and the model none of them.")
+    return listed

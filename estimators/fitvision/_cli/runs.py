@@ -1,0 +1,83 @@
+"""A run's folder: choosing it, guarding it, and going on from the config in it."""
+
+from __future__ import annotations
+
+import argparse
+import itertools
+from pathlib import Path
+
+from fitvision._cli import settings
+from fitvision._cli.config import IN_STEPS, Config
+from fitvision._cli.outputs import CONFIG, Outputs
+from fitvision.checkpoint import folder, rotation
+
+
+def model_folder(path: Path) -> Path:
+    """Take a file of a saved model for its folder."""
+    return path.parent if path.name in (folder.NET, folder.MANIFEST) else path
+
+
+def run_folder(path: Path) -> Path:
+    """Give the run that a saved model or a checkpoint belongs to."""
+    path = model_folder(path.expanduser())
+    checkpoint = path.name in (rotation.LAST, rotation.PREVIOUS, rotation.BEST)
+    return path.parent if checkpoint and (path.parent / CONFIG).is_file() else path
+
+
+def configuration(args: argparse.Namespace) -> Config:
+    """Resolve the file and the overrides; for a run that exists, on top of its own config."""
+    given = settings.from_file(Path(args.config_file).expanduser()) if args.config_file else []
+    given += settings.from_words(args.opts)
+    asked = Config.resolve(given)
+    if not (args.resume or args.eval_only):
+        return asked
+    home = (asked.get("weights") if args.eval_only else None) or asked.get("output_dir")
+    if home is None:
+        flag = (
+            "--resume needs output_dir"
+            if args.resume
+            else "--eval-only needs weights or output_dir"
+        )
+        raise ValueError(f"{flag}, to find the run. Add output_dir=FOLDER.")
+    file, anew = (
+        run_folder(Path(home)) / CONFIG,
+        ("output_dir", *("device", "weights") * args.eval_only),
+    )
+    recorded = [s for s in settings.from_file(file) if s.key not in anew] if file.is_file() else []
+    earlier, config = Config.resolve(recorded), Config.resolve([*recorded, *given])
+    if config.values.get("random_state", 0) is None:  # it was drawn when the run began
+        config.values["random_state"] = earlier.get("random_state", 0)
+    if args.eval_only and config.get("data") != earlier.get("data"):  # none of it was trained on
+        config.values["val_data"] = asked.get("val_data", config.get("data"))
+    if rotation.Checkpoints(file.parent).exist() and config.values.keys() & IN_STEPS:
+        # They were shares of the run's first length, and stay so if it is extended.
+        config.values = {k: v for k, v in config.values.items() if k not in IN_STEPS}
+        config.values["schedule"] = earlier.get("schedule", "auto")
+    return config
+
+
+def output_dir(config: Config, task: str) -> Path:
+    """Give the folder that was asked for, or else the first free one."""
+    names = (Path("runs", task, f"train{n if n > 1 else ''}") for n in itertools.count(1))
+    return Path(config.get("output_dir") or next(p for p in names if not p.exists())).expanduser()
+
+
+def refuse_to_overwrite(args: argparse.Namespace, outputs: Outputs) -> None:
+    """Refuse a folder that holds a run, unless a flag says what to do with that."""
+    root = outputs.root
+    if root.is_file():
+        raise FileExistsError(f"output_dir {root} is a file. Give a folder.")
+    if args.resume and args.overwrite:
+        raise ValueError("--resume continues a run, and --overwrite replaces it. Pass one.")
+    if args.resume and folder.exists(root) and not rotation.Checkpoints(root).exist():
+        raise FileExistsError(
+            f"{root} holds a model but no checkpoint to resume. To train it further, set "
+            f"weights={root} and another output_dir."
+        )
+    own_config = args.config_file and Path(args.config_file).resolve() == (root / CONFIG).resolve()
+    trained = outputs.has_model()
+    if (trained or (outputs.has_run() and not own_config)) and not (args.resume or args.overwrite):
+        raise FileExistsError(
+            f"{root} already holds a run. Pass --resume to continue it or --overwrite to replace "
+            "it, or give another output_dir."
+        )

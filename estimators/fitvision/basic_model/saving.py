@@ -1,0 +1,78 @@
+"""A BasicModel as a saved folder, and back."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from fitvision._estimators.constraints import require
+from fitvision._estimators.persistence import decoded
+from fitvision.basic_model import pairing
+from fitvision.checkpoint import codec, folder
+
+if TYPE_CHECKING:
+    from fitvision.basic_model.model import BasicModel
+
+_Path = str | os.PathLike[str]
+SETTINGS = ("batchSize", "workers", "n_epoch", "stop_loss", "saveInterval", "save_dir", "load_dir")
+_FITTED = ("loss_", "_epochs_done")
+
+
+def one_path(first: _Path | None, second: _Path | None) -> Path:
+    """Give the folder, under whichever of its two names it was passed."""
+    if (first is None) == (second is None):
+        raise TypeError("Give the folder once.")
+    return Path(first if first is not None else str(second)).expanduser()
+
+
+def write(estimator: BasicModel, target: Path) -> None:
+    """Save the network, the optimizer and the parameters that are data."""
+    settings = {k: getattr(estimator.params, k) for k in SETTINGS if hasattr(estimator.params, k)}
+    parameters = {
+        **estimator.get_params(deep=False),
+        "params": settings,
+        "sign_list": list(estimator.mapping),
+        "recorder": None,
+    }
+    fitted = {name: vars(estimator)[name] for name in _FITTED if name in vars(estimator)}
+    description = {
+        "estimator": "BasicModel",
+        "parameters": {name: codec.encode_or_note(value) for name, value in parameters.items()},
+        "fitted": codec.encode(fitted),
+    }
+    states = {
+        folder.NET: estimator.model.state_dict(),
+        folder.OPT: estimator.optimizer.state_dict(),
+    }
+    folder.save(target, description, states)
+
+
+def fitted_attributes(estimator: BasicModel, saved: folder.Saved) -> dict[str, Any]:
+    """Give what a folder records of its training, once its signs are seen to be the same."""
+    own = saved.description.get("estimator") == "BasicModel"
+    signs = decoded(saved, "parameters")["sign_list"] if own else None
+    if isinstance(signs, list) and signs != list(estimator.mapping):
+        raise ValueError(
+            f"{saved.folder} was trained on the signs {signs}, and this model has "
+            f"{list(estimator.mapping)}. To reuse its weights alone, call "
+            "fitvision.checkpoint.load_state_dict(folder, model)."
+        )
+    fitted = decoded(saved, "fitted") if own else {}
+    return {name: fitted[name] for name in _FITTED if name in fitted}
+
+
+def arguments_of(saved: folder.Saved, objects: dict[str, Any]) -> dict[str, Any]:
+    """Give the constructor's arguments: the saved ones, and the code that was handed back."""
+    arguments = decoded(saved, "parameters")
+    arguments.update(params=SimpleNamespace(**arguments["params"]), pretrained=False)
+    arguments["device"] = arguments["device"] if torch.cuda.is_available() else "cpu"
+    arguments.update(objects)
+    for name, value in arguments.items():
+        if name != "criterion":
+            require(name, value)
+    pairing.State.verified(saved, arguments["model"], arguments["optimizer"])
+    return arguments

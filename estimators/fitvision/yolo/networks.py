@@ -1,0 +1,38 @@
+"""Building, reading and comparing v8 networks."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from fitvision._estimators.base import PathLike
+from fitvision._utils.seeds import draw_seed, generators_restored, seeded
+from fitvision.checkpoint import CheckpointError
+from fitvision.nets import Architecture, BuiltIn, build, descriptions, weight_files
+from fitvision.nets.built_in import GRAPH
+from fitvision.nets.weight_files import WeightFile
+
+
+def built(architecture: Architecture) -> BuiltIn:
+    with generators_restored(), seeded(draw_seed(None)):
+        return build(architecture)
+
+
+def read(weights: PathLike) -> WeightFile:
+    path = Path(weights).expanduser()
+    if not path.exists():
+        raise FileNotFoundError(
+            f"There is no weights file at {path}, and none is ever downloaded. Start from "
+            "YOLO('yolov8n.yaml'), or from ImageNet with fitvision.Detector()."
+        )
+    found = weight_files.read(path)
+    if found.architecture is None or found.architecture.name != GRAPH:
+        raise CheckpointError(
+            f"{path} describes no v8 network. Open a saved estimator with fitvision.load, and "
+            "give other weights to an estimator as pretrained."
+        )
+    return found
+
+
+def same_layers(first: Architecture, second: Architecture) -> bool:
+    one, other = (descriptions.plan(a.options["description"]) for a in (first, second))
+    return one == other

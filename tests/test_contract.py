@@ -1,0 +1,139 @@
+"""One contract, which every estimator keeps."""
+
+import copy
+import inspect
+import pickle
+from dataclasses import fields
+
+import numpy as np
+import pytest
+import torch
+from sklearn.base import clone
+from sklearn.exceptions import NotFittedError
+from sklearn.model_selection import GridSearchCV, KFold
+from sklearn.utils import estimator_html_repr
+
+from fitvision import Detector, Embedder, Instances, PoseEstimator, Regressor, Segmenter, load
+from fitvision._estimators.constraints import ALLOWED
+from fitvision.datasets import make_shapes
+from helpers import (
+    AtStep,
+    Crash,
+    finder,
+    individuals,
+    matcher,
+    quick,
+    same_objects,
+    same_weights,
+    striped,
+)
+
+SHAPES = make_shapes(8, 32, max_objects=1, random_state=0)
+CASES = {
+    "Classifier": (quick(batch_size=8), striped(16)),
+    "Regressor": (quick(kind=Regressor, batch_size=8), striped(16)),
+    **{
+        kind.__name__: (finder(kind, conf=0), SHAPES)
+        for kind in (Detector, Segmenter, PoseEstimator)
+    },
+    "ReIdentifier": (matcher("cnn", batch_size=8), individuals(4)),
+    "Embedder": (Embedder("cnn", pretrained=False, random_state=0), striped(16)),
+}
+trains = pytest.mark.parametrize("case", list(CASES)[:-1], indirect=True)
+
+
+@pytest.fixture(scope="module")
+def case(request):
+    """An unfitted estimator, its data, and a fitted clone."""
+    estimator, data = CASES[request.param]
+    return estimator, data, clone(estimator).fit(*data)
+
+
+every = pytest.mark.parametrize("case", list(CASES), indirect=True)
+
+
+def agree(first, second, X):
+    method = "transform" if hasattr(first, "transform") else "predict"
+    a, b = (getattr(estimator, method)(X) for estimator in (first, second))
+    return same_objects(a, b) if isinstance(a[0], Instances) else np.array_equal(a, b)
+
+
+@every
+def test_every_parameter_is_stored_checked_and_documented(case):
+    kind = type(case[0])
+    bases = [base for base in kind.__mro__ if base.__module__.startswith("fitvision")]
+    declared = {name for base in bases for name in inspect.get_annotations(base) if name[0] != "_"}
+    assert declared == set(kind().get_params()) == {field.name for field in fields(kind)}
+    assert declared <= set(ALLOWED)
+    headings = [line.split(" : ")[0] for line in kind.__doc__.splitlines() if " : " in line]
+    assert declared <= {name.strip() for heading in headings for name in heading.split(",")}
+    marks = {name: object() for name in declared}
+    assert kind(**marks).get_params() == marks == kind().set_params(**marks).get_params()
+    with pytest.raises(ValueError, match="batch_size"):
+        kind(batch_size=0).fit(*case[1])
+
+
+@every
+def test_fitting_changes_no_parameter_and_a_clone_is_unfitted(case, tmp_path):
+    estimator, (X, y), fitted = case
+    assert fitted.get_params() == estimator.get_params() == clone(fitted).get_params()
+    calls = {"predict": [X], "transform": [X], "score": [X, y], "evaluate": [X, y]}
+    for name, arguments in {**calls, "save": [tmp_path], "export": [tmp_path / "a.pt2"]}.items():
+        if hasattr(fitted, name):
+            with pytest.raises(NotFittedError):
+                getattr(clone(fitted), name)(*arguments)
+
+
+@every
+def test_the_seed_decides_all_and_a_refit_forgets(case):
+    estimator, (X, y), fitted = case
+    before = torch.get_rng_state(), np.random.get_state()[1].copy()
+    other = clone(estimator).set_params(random_state=1).fit(X, y)
+    assert not same_weights(other, fitted)
+    assert same_weights(other.set_params(random_state=0).fit(X, y), fitted)
+    assert (
+        torch.equal(before[0], torch.get_rng_state())
+        and (before[1] == np.random.get_state()[1]).all()
+    )
+
+
+@every
+def test_copies_predict_alike_and_predicting_changes_nothing(case, tmp_path):
+    estimator, (X, _), fitted = case
+    fitted.save(tmp_path)
+    copies = [pickle.loads(pickle.dumps(fitted)), copy.deepcopy(fitted), load(tmp_path)]
+    for twin in (*copies, type(estimator)().load(tmp_path)):
+        assert agree(twin, fitted, X) and same_weights(twin, fitted)
+        assert twin.get_params() == fitted.get_params()
+
+
+@trains
+def test_a_crash_changes_nothing_and_the_run_resumes_exactly(case, tmp_path):
+    _, (X, y), fitted = case
+    crashing = copy.deepcopy(fitted).set_params(
+        checkpoint_dir=tmp_path, checkpoint_every=0, resume=True
+    )
+    with pytest.raises(Crash):
+        crashing.set_params(callbacks=[AtStep(4)]).fit(X, y)
+    assert agree(crashing, fitted, X)
+    resumed = clone(crashing).set_params(callbacks=None).fit(X, y)
+    assert same_weights(resumed, fitted) and resumed.history_ == fitted.history_
+
+
+@trains
+def test_a_search_scores_and_refits(case):
+    estimator, (X, y), _ = case
+    search = GridSearchCV(estimator, {"epochs": [1]}, cv=KFold(2), error_score="raise").fit(X, y)
+    assert np.isfinite(search.best_score_) and search.best_estimator_.n_iter_ == 1
+
+
+@pytest.mark.parametrize("name", ["Classifier", "Detector", "ReIdentifier"])
+def test_the_html_view_escapes_labels_and_paths(name):
+    (estimator, (X, y)), text = CASES[name], "<script>alert(1)</script>"
+    if name == "Detector":
+        y = [{"boxes": found.boxes, "labels": [text] * len(found)} for found in y]
+    else:
+        y = [f"{text}{label}" for label in y]
+    fitted = clone(estimator).fit(X, y).set_params(checkpoint_dir=text)
+    page = estimator_html_repr(fitted)
+    assert name in page and "&lt;script&gt;" in page and "<script>alert" not in page

@@ -1,0 +1,87 @@
+"""The public names are a promise: `public_signatures.txt` may only gain parameters and lines.
+
+After adding to them, run this file as a script to write the list again.
+"""
+
+import importlib
+import inspect
+import pkgutil
+import subprocess
+import sys
+from pathlib import Path
+
+import fitvision
+from helpers import posix_only
+
+PINNED = Path(__file__).with_name("public_signatures.txt")
+PACKAGES = (
+    "basic_model",
+    "checkpoint",
+    "datasets",
+    "metrics",
+    "model_selection",
+    "plotting",
+    "pose",
+)
+
+
+def ours(value):
+    return getattr(inspect.unwrap(value), "__module__", "").startswith("fitvision")
+
+
+def signature(function):
+    found = inspect.signature(function)
+    bare = [p.replace(annotation=p.empty) for p in found.parameters.values() if p.name != "self"]
+    return str(found.replace(parameters=bare, return_annotation=found.empty))
+
+
+def public():
+    """Yield each public name, with its function or class if it has one of ours."""
+    for module in (fitvision, *(importlib.import_module(f"fitvision.{name}") for name in PACKAGES)):
+        for name in module.__all__:
+            value = getattr(module, name)
+            yield f"{module.__name__}.{name}", value if callable(value) else None
+            for member, method in (
+                inspect.getmembers(value, inspect.isroutine) if inspect.isclass(value) else ()
+            ):
+                if member[0] != "_" and ours(method):
+                    yield f"{module.__name__}.{name}.{member}", method
+
+
+def lines():
+    for name, value in public():
+        if inspect.isclass(value):
+            value = value.__init__ if ours(value.__init__) else None
+        yield name + (signature(value) if value else "")
+
+
+def test_the_public_signatures_are_the_pinned_ones():
+    assert list(lines()) == PINNED.read_text("utf-8").splitlines()
+
+
+def test_every_public_name_has_a_docstring():
+    assert not [name for name, value in public() if value and not inspect.getdoc(value)]
+
+
+FIRST = """
+import importlib, os, sys, sklearn.base, sklearn.metrics, sklearn.model_selection, torch
+for name in sys.argv[1:]:
+    if not (child := os.fork()):
+        importlib.import_module(name)
+        heavy = {"timm", "torchvision", "matplotlib", "faster_coco_eval", "onnx"} & set(sys.modules)
+        print(*heavy, end="", flush=True)
+        os._exit(0)
+    assert not os.waitpid(child, 0)[1], name
+"""
+
+
+@posix_only
+def test_any_package_can_be_imported_first_and_brings_nothing_heavy():
+    names = [m.name for m in pkgutil.iter_modules(fitvision.__path__, "fitvision.") if m.ispkg]
+    names += [f"fitvision.{home}" for home in set(fitvision._HOMES.values())]
+    done = subprocess.run([sys.executable, "-c", FIRST, *names], capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (0, ""), done.stderr
+
+
+if __name__ == "__main__":
+    PINNED.write_text("\n".join(lines()) + "\n", "utf-8")
