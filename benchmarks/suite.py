@@ -112,7 +112,7 @@ WORKLOADS: dict[str, tuple[str, dict[str, Side]]] = {
         "Market-1501, mAP",
         {
             "plain loop": lambda t: alone(identities.peer, t.args.market, t.work, t.seed),
-            "fitvision, a third": functools.partial(_market, share=1 / 3),
+            "fitvision, half": functools.partial(_market, share=1 / 2),
         },
     ),
     "digits": (

@@ -7,6 +7,7 @@ model: resnet50.a1_in1k
 last_stride: 1
 ibn: true
 pooling: avg
+local_pooling: max
 dsr_head: true
 freeze: false
 image_size: [384, 128]
@@ -15,6 +16,7 @@ label_smoothing: 0.12
 margin: 0.3
 mining: weighted
 augment: [flip]
+partial_crops: 0
 keep_ratio: false
 metric: dsr
 save_local_features: false

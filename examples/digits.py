@@ -12,7 +12,7 @@ X_train, X_test, y_train, y_test = train_test_split(
     digits.images, digits.target, stratify=digits.target, random_state=0
 )
 
-clf = Classifier(random_state=0).fit(X_train, y_train)
+clf = Classifier(epochs=8, random_state=0).fit(X_train, y_train)
 print(f"Held-out accuracy: {clf.score(X_test, y_test):.3f}")
 
 with tempfile.TemporaryDirectory() as folder:

@@ -369,12 +369,11 @@ def test_the_cnn_starts_with_a_whitening_layer_that_never_trains(limit, variant,
     stop = [AtStep(6, lambda run: run.stop())]
     clf = quick(epochs="auto", max_time=limit, callbacks=stop).fit(X, y)
     assert clf.model_.architecture.options == {"variant": variant}
-    with torch.no_grad():
-        patches = clf.model_.body[0][0](
-            clf.model_.scale(torch.from_numpy(X).permute(0, 3, 1, 2) / 255)
-        )
-    leading = patches[:, :24, 1:-1, 1:-1].transpose(0, 1).flatten(1)
-    np.testing.assert_allclose(leading @ leading.T / leading.shape[1], np.eye(24), atol=0.35)
+    images = clf.model_.scale(torch.from_numpy(X).permute(0, 3, 1, 2) / 255)
+    filters = clf.model_.body[0][0].weight
+    leading = nn.functional.conv2d(images, filters[:24], stride=3).transpose(0, 1).flatten(1)
+    np.testing.assert_allclose(leading @ leading.T / leading.shape[1], np.eye(24), atol=0.1)
+    assert torch.equal(filters[24:], -filters[:24])
     clf.save(tmp_path)
     for source in (tmp_path, tmp_path / "net.pth"):
         moved = quick("cnn", pretrained=source, freeze=True).fit(X, y)

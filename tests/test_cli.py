@@ -295,7 +295,7 @@ def test_bases_then_the_file_then_overrides_with_their_types():
         ("data: photos\nweights: gone", [], "line 2: weights names gone"),
         ("data: photos\nSOLVER: {MOMENTUM: 0.5}", [], "line 2: A momentum needs its optimizer"),
         ("criterion: os.system", [], "line 1: criterion is code"),
-        ("task: detect\ndata: photos", [], "y[0]"),
+        ("task: detect\ndata: photos", [], "Sample 0 of y"),
         ("", ["lr"], "'lr' has no value"),
         ("", ["task=clasify"], "Did you mean 'classify'"),
         ("", [], "train needs data"),

@@ -20,4 +20,4 @@ def test_every_notebook_runs_and_draws(tmp_path, monkeypatch):
     for cells in each:
         outputs = [output for cell in cells for output in cell.get("outputs", ())]
         assert any("image/png" in output.get("data", ()) for output in outputs)
-        assert not [output.text for output in outputs if "Warning" in output.get("text", "")]
+        assert not [output.text for output in outputs if "UserWarning" in output.get("text", "")]

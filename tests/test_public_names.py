@@ -5,7 +5,6 @@ After adding to them, run this file as a script to write the list again.
 
 import importlib
 import inspect
-import pkgutil
 import subprocess
 import sys
 from pathlib import Path
@@ -77,8 +76,17 @@ for name in sys.argv[1:]:
 
 @posix_only
 def test_any_package_can_be_imported_first_and_brings_nothing_heavy():
-    names = [m.name for m in pkgutil.iter_modules(fitvision.__path__, "fitvision.") if m.ispkg]
-    names += [f"fitvision.{home}" for home in set(fitvision._HOMES.values())]
+    # The layers leave room for a cycle only among these five. The last two import all the others.
+    parts = (
+        "checkpoint",
+        "datasets",
+        "losses",
+        "metrics",
+        "nets",
+        "_cli.predict",
+        "model_selection",
+    )
+    names = [f"fitvision.{part}" for part in parts]
     done = subprocess.run([sys.executable, "-c", FIRST, *names], capture_output=True, text=True)
     assert (done.returncode, done.stdout) == (0, ""), done.stderr
 

@@ -348,7 +348,7 @@ def train_in_child(path, pipe, settings):
 
 def start_child(path, settings):
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["torch._dynamo", "fitvision", "pytest"])
+    context.set_forkserver_preload(["torch._dynamo", "fitvision._loading", "pytest"])
     ours, theirs = context.Pipe()
     child = context.Process(target=train_in_child, args=(path, theirs, settings))
     child.start()

@@ -6,7 +6,7 @@ import torch
 from sklearn.metrics import average_precision_score
 from torch import nn
 
-from fitvision.datasets import load_market, load_partial_reid
+from fitvision.datasets import load_market, load_partial_reid, partial_views
 from fitvision.datasets.batches import Examples, IdentityBatches
 from fitvision.losses.identities import smoothed_cross_entropy, triplet
 from fitvision.metrics import distances, evaluate_retrieval
@@ -130,6 +130,7 @@ def test_identity_batches_are_balanced(seed):
 
 def network(name, shape, **options):
     usual = {"task": "reid", "last_stride": "auto", "ibn": False, "pooling": "avg", "dsr": True}
+    usual["local_pooling"] = "max"
     return build(Architecture(name, shape, 5, {**usual, **options})).eval()
 
 
@@ -198,3 +199,18 @@ def test_the_layouts_of_the_partial_sets(tmp_path):
 def test_right_answers_that_tie_are_at_rank_one_and_wrong_ones_come_first():
     assert evaluate_retrieval([[1, 1, 5]], ["a"], list("aab"))["Rank-1"] == 1
     assert evaluate_retrieval([[1, 1, 1]], ["a"], list("aab"))["Rank-1"] == 0
+
+
+@pytest.mark.parametrize("stretched", [False, True])
+@pytest.mark.parametrize(("n_whole", "n_cut"), [(2, 0), (0, 1), (3, 4), (1, 5)])
+def test_each_partial_view_gets_a_map_of_its_own_picture(n_whole, n_cut, stretched):
+    numbers = torch.arange(n_whole + n_cut).float()
+    images = numbers[:, None, None, None].expand(-1, 1, 32, 16)
+    for seed in range(12):
+        with torch.random.fork_rng(devices=[]):
+            torch.manual_seed(seed)
+            maps = partial_views.maps_of(
+                images[:n_whole], images[n_whole:], nn.AvgPool2d(2), stretched=stretched
+            )
+        for extreme in (torch.amin, torch.amax):
+            torch.testing.assert_close(torch.cat([extreme(m, (1, 2, 3)) for m in maps]), numbers)

@@ -118,7 +118,7 @@ def test_the_description_survives_an_editor_but_not_an_edit(tmp_path, pair):
     file.write_text(json.dumps({**content, "estimator": "Regressor"}))
     with pytest.raises(CheckpointError, match="checksum"):
         load(tmp_path)
-    file.write_text(json.dumps({**content, "format": 2, "needs_version": "7.3"}))
+    file.write_text(json.dumps({**content, "format": 99, "needs_version": "7.3"}))
     with pytest.raises(CheckpointError, match=r"needs fitvision 7\.3"):
         load(tmp_path)
     file.write_text("[" * 100_000)

@@ -116,7 +116,8 @@ class Estimator(BaseEstimator):
         return self._samples(X)
 
     def _checked_to_predict(self, X: Any) -> Samples:
-        check_is_fitted(self)
+        if not self.__sklearn_is_fitted__():  # which is far quicker to ask than scikit-learn
+            check_is_fitted(self)
         self._check_parameters("layout", "device", "precision", "batch_size")
         return conform(self._samples_to_predict(X), self._spec, "X")
 

@@ -25,7 +25,7 @@ class InvalidParameterError(ValueError, TypeError):
     """A parameter has a wrong type or value. It is both kinds of error, as scikit-learn's is."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Kind:
     """A set of allowed values, in words and as a test."""
 
@@ -142,6 +142,7 @@ ALLOWED: dict[str, tuple[Kind | str | None, ...]] = {
     "last_stride": ("auto", Kind("0, 1 or 2", lambda v: _whole(0).holds(v) and v <= 2)),
     "ibn": (_BOOL,),
     "pooling": ("avg", "gem"),
+    "local_pooling": ("avg", "max"),
     "dsr_head": (_BOOL,),
     "images_per_identity": (_whole(1),),
     "label_smoothing": (_BELOW_ONE,),
@@ -160,11 +161,13 @@ ALLOWED: dict[str, tuple[Kind | str | None, ...]] = {
 
 def allows(choices: Sequence[Kind | str | None], value: Any) -> bool:
     """Tell whether a value is one of the choices."""
+    if isinstance(value, str) and value in choices:
+        return True
 
     def allowed(choice: Kind | str | None) -> bool:
         if isinstance(choice, Kind):
             return choice.holds(value)
-        return value is None if choice is None else isinstance(value, str) and value == choice
+        return value is None and choice is None
 
     return any(map(allowed, choices))
 

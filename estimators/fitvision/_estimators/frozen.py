@@ -49,14 +49,12 @@ class FeatureCache:
         # Built-in networks alone, as equal weights say nothing about a user's forward.
         if not (shelf and isinstance(self.model, BuiltIn) and (keys := keys_of(samples, spec))):
             return self
-        held = modules_before(self.model, self.start)
-        tensors = [
-            *parameters_before(self.model, self.start),
-            *(b for m in held for b in m.buffers()),
-        ]
-        digest = hashlib.sha256(
-            repr((self.model.architecture.name, self.model.architecture.options)).encode()
+        buffers = [b for held in modules_before(self.model, self.start) for b in held.buffers()]
+        tensors, built = (
+            [*parameters_before(self.model, self.start), *buffers],
+            self.model.architecture,
         )
+        digest = hashlib.sha256(repr((built.name, built.options)).encode())
         for tensor in tensors:
             digest.update(tensor.detach().cpu().contiguous().numpy().data)
         shelf.backbones[self.start] = maker = digest.digest(), self.runtime.precision
@@ -64,8 +62,9 @@ class FeatureCache:
             shelf.backbones[self.model.body] = maker
         return replace(self, keys=keys)
 
-    def _plain_features(self, images: Tensor, rows: np.ndarray) -> Tensor:
-        if self.keys is None or (shelf := reuse.current()) is None:
+    def _shelved(self, images: Tensor, rows: np.ndarray | None) -> Tensor:
+        """Give the features, from the shelf where the images are these ``rows`` unchanged."""
+        if rows is None or self.keys is None or (shelf := reuse.current()) is None:
             return self.features(images)
         maker, keys = shelf.backbones[self.start], [self.keys[row] for row in rows]
         return torch.stack(shelf.fetch(maker, keys, lambda new: self.features(images[new]).cpu()))
@@ -103,11 +102,7 @@ class FeatureCache:
                 if view and augment is not None:
                     draws = np.random.default_rng(derive(self.seed, "view", view, position))
                     batch = augment(batch, draws)
-                features = (
-                    self.features(batch.inputs)
-                    if view
-                    else self._plain_features(batch.inputs, chunks[position])
-                )
+                features = self._shelved(batch.inputs, None if view else chunks[position])
                 table[view, _BATCH * position :][: len(batch)] = features
             if self.team.largest(self.clock.remaining() < spare_time)[0]:
                 done = view * len(rows) + sum(map(len, chunks[: first + size]))

@@ -26,7 +26,7 @@ _WHOLE = 0.7  # of a side; with more of it, a picture counts as whole and is str
 _CELL = 16  # pixels
 
 
-def part_of(side: int, share: float) -> int:
+def _part_of(side: int, share: float) -> int:
     """Give a share of an input's side, in whole cells."""
     return min(max(round(side * share / _CELL) * _CELL, LEAST_PART), side)
 
@@ -36,8 +36,8 @@ def size_for(picture: Size | None, estimator: ReIdentifier) -> Size:
     whole, usual = estimator._spec.size, estimator._details["proportions"]
     share = 1.0 if picture is None else picture[0] / picture[1] / usual
     if share < _WHOLE:
-        return part_of(whole[0], share), whole[1]
-    return (whole[0], part_of(whole[1], 1 / share)) if 1 / share < _WHOLE else whole
+        return _part_of(whole[0], share), whole[1]
+    return (whole[0], _part_of(whole[1], 1 / share)) if 1 / share < _WHOLE else whole
 
 
 def _zeros(shape: tuple[int, ...], memory_limit: float) -> np.ndarray:

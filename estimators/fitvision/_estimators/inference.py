@@ -5,9 +5,10 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable, Generator
-from contextlib import closing, suppress
+from contextlib import closing, nullcontext, suppress
 from dataclasses import replace
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -47,11 +48,10 @@ def runtime_for(model: nn.Module, device: torch.device, precision: str) -> Runti
     return Runtime(device, "float32" if precision == "auto" else precision)
 
 
-@torch.no_grad()
 def _prepared(
     model: nn.Module, runtime: Runtime, x: Tensor, *, tune: bool
 ) -> tuple[nn.Module, Runtime]:
-    weight = next(model.parameters(), x)
+    weight = model.scale.mean if isinstance(model, BuiltIn) else next(model.parameters(), x)
     if model.training or (weight.device, weight.dtype) != (runtime.device, runtime.dtype):
         model = runtime.place(copied(model)).eval()
     example = x[:1]
@@ -63,7 +63,7 @@ def _prepared(
     for channels_last in (True, False) if tune else ():
         fast = Runtime(runtime.device, runtime.precision, channels_last)
         # A user's forward may call .view, or read an attribute of a layer that fusion removes.
-        with suppress(Exception):
+        with suppress(Exception), torch.no_grad():
             fused = fast.place(fuse_model(copied(model), runtime.arrange(example)))
             if not isinstance(model, BuiltIn):
                 found = as_matrix(fast.forward(fused, x[:2]))
@@ -82,7 +82,7 @@ def batches(
     to = Placement(runtime.device, runtime.dtype)
     inputs = in_order(samples, spec, to, batch_size or batch_size_for(spec, runtime.device))
     first = next(inputs)
-    with memory_reused(tune and runtime.device.type == "cpu"):
+    with memory_reused() if tune and runtime.device.type == "cpu" else nullcontext():
         model, runtime = _prepared(model, runtime, first, tune=tune)
         for x in itertools.chain([first], inputs):
             yield model, runtime, x
@@ -103,12 +103,15 @@ def joined(step: Callable[[nn.Module, Runtime, Tensor], Tensor], given: Batches,
     with closing(given):
         for model, runtime, x in given:
             result = step(model, runtime, x)
+            if len(x) == n:
+                results = result
+                break
             if results is None:  # one block, as small ones between activations fragment the heap
                 results = result.new_empty(n, *result.shape[1:])
             results[done : done + len(x)] = result
             done += len(x)
     assert results is not None
     results = results.cpu()
-    if (broken := results.isnan().flatten(1).any(1)).any():
-        raise not_a_number(int(broken.int().argmax()))
+    if np.isnan(values := results.numpy()).any():
+        raise not_a_number(int(np.argwhere(np.isnan(values))[0, 0]))
     return results

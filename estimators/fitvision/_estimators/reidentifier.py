@@ -57,6 +57,9 @@ class ReIdentifier(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Trainable)
         Give a ResNet's first three stages instance norm on half their channels (IBN-a).
     pooling : {"avg", "gem"}, default="avg"
         Of the global branch: the average, or a generalised mean with a learned power.
+    local_pooling : {"avg", "max"}, default="avg"
+        DSR's local features: averages of windows of 2 and 4 cells at every cell, through BNNeck;
+        or, as published, maxima of windows of 2 to 8 cells at every second cell.
     dsr_head : bool, default=True
         Train the foreground branch, which also weighs a query's local features in DSR.
     images_per_identity : int, default=4
@@ -68,7 +71,7 @@ class ReIdentifier(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Trainable)
     augment : "auto", None, str or list of str, default="auto"
         Any of "crop", "shift", "flip", "colour" and "erase". "auto" shifts, and also flips and
         erases colour pictures.
-    partial_crops : float, default=0
+    partial_crops : float, default=0.5
         The share of each identity's pictures in a batch that is cut down to a part.
     keep_ratio : bool, default=True
         A picture with under 0.7 of the height or width that the training pictures' proportions
@@ -76,7 +79,7 @@ class ReIdentifier(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Trainable)
     metric : {"cosine", "dsr"}, default="cosine"
         "dsr" also asks how well a gallery picture's local features rebuild the query's, which
         suits partial queries. It may change after fitting, as may the next five.
-    dsr_weight : float, default=0.7
+    dsr_weight : float, default=0.8
         The share of the DSR distance in its blend with the cosine distance.
     shortlist : int or None, default=100
         DSR rebuilds a query from this many nearest pictures. The others get a distance of 100.
@@ -116,15 +119,16 @@ class ReIdentifier(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Trainable)
     last_stride: int | str = "auto"
     ibn: bool = False
     pooling: str = "avg"
+    local_pooling: str = "avg"
     dsr_head: bool = True
     images_per_identity: int = 4
     label_smoothing: float = 0.1
     margin: float = 0.3
     mining: str = "weighted"
-    partial_crops: float = 0.0
+    partial_crops: float = 0.5
     keep_ratio: bool = True
     metric: str = "cosine"
-    dsr_weight: float = 0.7
+    dsr_weight: float = 0.8
     shortlist: int | None = 100
     max_distance: float | None = None
     unknown_label: Any = "unknown"

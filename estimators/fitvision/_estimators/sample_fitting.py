@@ -52,9 +52,8 @@ class SampleFit(Fit):
             return self.team.agree(own)
 
         blueprint = blueprints.draw_up(est.model, est.pretrained, est.image_size, seen, side)
-        new_cnn = (
-            isinstance(blueprint.model, str) and blueprint.model == "cnn" and not blueprint.weights
-        )
+        new_cnn = isinstance(est.model, str) and blueprint.model == "cnn" and not blueprint.weights
+        # The first call of partial_fit may have too few pictures to whiten by.
         if new_cnn and min(blueprint.shape[1:]) >= small.LEAST_TO_HALVE and not self.partial:
             wide = self._affords_wide(len(given.y) * math.prod(blueprint.shape[1:]))
             return replace(blueprint, options={"variant": "wide" if wide else "whitened"})
@@ -79,9 +78,8 @@ class SampleFit(Fit):
         est, train = self.estimator, self.data.train
         if (stem := self.whitening) is not None and blueprint.weights is None:
             step = -(-len(train) * math.prod(est._spec.shape) // _WHITENING_VALUES)
-            stem.fit(
-                est.model_.get_submodule("scale")(next(train.read([train.rows[::step]])).inputs)
-            )
+            images = next(train.read([train.rows[::step]])).inputs
+            stem.fit(est.model_.get_submodule("scale")(images))
         outputs, est._details["squashed"] = probing.first_outputs(est.model_, self.example)
         est._task().check_width(outputs.numel() // len(self.example))
 

@@ -276,10 +276,8 @@ def _watched(followers: Sequence[_Follower], on_gpus: bool) -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
-        in_exchange = any(
-            "distributed" in f.filename or "autograd" in f.filename
-            for f in traceback.extract_tb(error.__traceback__)[-1:]
-        )
+        place = traceback.extract_tb(error.__traceback__)[-1].filename
+        in_exchange = "distributed" in place or "autograd" in place
         if in_exchange and followers and noticed.wait(5):
             raise failed[0].failure() from None
         raise

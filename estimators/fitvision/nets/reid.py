@@ -14,7 +14,7 @@ from fitvision.nets.built_in import OWN_BACKBONE, Architecture, BuiltIn
 
 TASK = "reid"
 LEAST_PART = 32  # pixels on a side of a partial picture
-_WINDOWS = (2, 4, 6, 8)  # cells; each moves by two
+_WINDOWS = (2, 4, 6, 8)  # cells
 
 
 class InstanceBatchNorm(nn.Module):
@@ -90,18 +90,23 @@ class Branch(nn.Module):
         nn.init.normal_(self.classifier.weight, std=0.001)
 
 
-def windows(maps: Tensor, sizes: tuple[int, ...] = _WINDOWS) -> list[Tensor]:
-    """Max-pool at each size, as (N, windows, C). A window is cut down to a smaller map."""
+def windows(maps: Tensor, sizes: tuple[int, ...], pool: Any, stride: int) -> Tensor:
+    """Pool at each size, as (N, windows, C). A window is cut down to a smaller map."""
     height, width = maps.shape[2:]
     kernels = dict.fromkeys((min(size, height), min(size, width)) for size in sizes)
-    return [F.max_pool2d(maps, kernel, 2).flatten(2).transpose(1, 2) for kernel in kernels]
+    return torch.cat([pool(maps, kernel, stride).flatten(2) for kernel in kernels], 2).mT
 
 
 class IdentityHead(nn.Module):
     """The global branch and, for DSR, the foreground branch with its scorer of windows."""
 
-    def __init__(self, width: int, n_identities: int, pooling: str, dsr: bool) -> None:
+    def __init__(self, width: int, n_identities: int, options: Mapping[str, Any]) -> None:
         super().__init__()
+        pooling, dsr, self.local_pooling = (
+            options["pooling"],
+            bool(options["dsr"]),
+            options["local_pooling"],
+        )
         self.pool = GeneralizedMean() if pooling == "gem" else nn.AdaptiveAvgPool2d(1)
         self.scorer = nn.Linear(width, 1) if dsr else None
         self.branches: Any = nn.ModuleList(Branch(width, n_identities) for _ in range(1 + dsr))
@@ -118,14 +123,19 @@ class IdentityHead(nn.Module):
         """Give each branch's (N, C) features, before its neck."""
         features = [self.pool(maps).flatten(1)]
         if self.scorer is not None:
-            (finest,) = windows(maps, _WINDOWS[:1])
+            finest = windows(maps, _WINDOWS[:1], F.max_pool2d, 2)
             features.append((finest * self.scores(finest)[..., None]).sum(1))
         return features
 
     def parts(self, maps: Tensor) -> tuple[Tensor, Tensor]:
         """Give the unit local vectors, (N, windows, C), and their weights."""
-        vectors = torch.cat(windows(maps), 1)
-        return F.normalize(vectors, dim=2), self.scores(vectors)
+        if self.local_pooling == "max":
+            vectors = local = windows(maps, _WINDOWS, F.max_pool2d, 2)
+        else:
+            vectors = windows(maps, _WINDOWS[:2], F.max_pool2d, 1)
+            means = windows(maps, _WINDOWS[:2], F.avg_pool2d, 1)
+            local = self.branches[0].neck(means.mT).mT
+        return F.normalize(local, dim=2), self.scores(vectors)
 
     def forward(self, maps: Tensor) -> Tensor:
         pairs = zip(self.branches, self.pooled(maps), strict=True)
@@ -136,7 +146,7 @@ class IdentityNet(BuiltIn):
     """Maps (N, C, H, W) floats to unit embeddings.
 
     Its architecture's options are ``task``, ``last_stride`` (0 for no last stage), ``ibn``,
-    ``pooling`` and ``dsr``.
+    ``pooling``, ``local_pooling`` and ``dsr``.
     """
 
     head: IdentityHead
@@ -154,9 +164,7 @@ class IdentityNet(BuiltIn):
                 body(torch.zeros(2, channels, min(height, LEAST_PART), min(width, LEAST_PART)))
             except Exception:  # a position embedding, perhaps
                 self.takes_any_size = False
-        self.head = IdentityHead(
-            maps.shape[1], architecture.n_outputs, options["pooling"], bool(options["dsr"])
-        )
+        self.head = IdentityHead(maps.shape[1], architecture.n_outputs, options)
         self.n_features = maps.shape[1] * len(self.head.branches)
 
     def embed(self, x: Tensor) -> Tensor:

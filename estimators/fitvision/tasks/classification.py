@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -25,9 +26,12 @@ class Classification:
         self, n_classes: int, multilabel: bool, squashed: bool, criterion: Criterion | None = None
     ) -> None:
         self.n_classes, self.multilabel, self.squashed = n_classes, multilabel, squashed
-        self.custom = criterion is not None
-        default = nn.BCEWithLogitsLoss() if multilabel else nn.CrossEntropyLoss()
-        self.loss = Weighted(default if criterion is None else criterion)
+        self.criterion, self.custom = criterion, criterion is not None
+
+    @functools.cached_property
+    def loss(self) -> Weighted:
+        default = nn.BCEWithLogitsLoss() if self.multilabel else nn.CrossEntropyLoss()
+        return Weighted(default if self.criterion is None else self.criterion)
 
     def check_width(self, width: int) -> None:
         """Refuse a module with too few outputs, or for multi-label with any other number."""

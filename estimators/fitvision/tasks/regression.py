@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -21,7 +22,11 @@ class Regression:
     ) -> None:
         self.mean, self.scale = mean, scale
         self._mean, self._scale = torch.tensor(mean), torch.tensor(scale)
-        self.loss = Weighted(nn.MSELoss() if criterion is None else criterion)
+        self.criterion = criterion
+
+    @functools.cached_property
+    def loss(self) -> Weighted:
+        return Weighted(nn.MSELoss() if self.criterion is None else self.criterion)
 
     def check_width(self, width: int) -> None:
         """Refuse a module whose outputs would be broadcast against the targets."""

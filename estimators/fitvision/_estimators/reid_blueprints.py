@@ -1,0 +1,99 @@
+"""Choosing the network that describes individuals, its input size and its starting weights."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from torch import nn
+
+from fitvision._estimators import blueprints
+from fitvision.checkpoint.matching import copy_matching
+from fitvision.datasets.pictures import Survey
+from fitvision.nets import Architecture, backbones, reid, weight_files
+from fitvision.nets.built_in import GRAPH, OWN_BACKBONE
+
+if TYPE_CHECKING:
+    from fitvision._estimators.reidentifier import ReIdentifier
+
+_LEAST_SIDE, _MOST_SIDE = 64, 96  # of a square with the input's area
+
+
+@dataclass(frozen=True)
+class IdentityBlueprint(blueprints.BackboneBlueprint):
+    """A network that describes individuals."""
+
+    def build(self, n_outputs: int) -> nn.Module:
+        net = self.on_backbone(n_outputs)
+        if self.weights is not None and self.whole:
+            given = self.weights
+            if not any(name.startswith("body.network.") for name in given):  # a Classifier's
+                given = {k.replace("body.", "body.network.", 1): v for k, v in given.items()}
+            names = {*given, *net.state_dict()}
+            anew = ".classifier." if "head.branches.0.neck.weight" in given else "head."
+            copy_matching(given, net, self.source, {name for name in names if anew in name})
+        return net
+
+
+def _size(model: Any, image_size: Any, shape: tuple[int, ...]) -> tuple[int, ...]:
+    if image_size is None or (isinstance(image_size, str) and not isinstance(model, str)):
+        return shape[1:]
+    if not isinstance(image_size, str):
+        return tuple(image_size) if isinstance(image_size, tuple | list) else (image_size,) * 2
+    if model != "cnn" and "dinov2" not in model:
+        described = backbones.configuration(model)
+        if described.fixed_input_size:
+            return tuple(described.input_size[1:])
+    least = 0 if model == "cnn" else _LEAST_SIDE
+    side = min(max(math.sqrt(shape[1] * shape[2]), least), _MOST_SIDE)
+    return blueprints.scaled_size(shape, side, backbones.DINOV2_PATCH if "dinov2" in model else 16)
+
+
+def _shape(
+    model: Any, image_size: Any, seen: Survey, earlier: Architecture | None
+) -> tuple[int, ...]:
+    size = tuple(map(int, _size(model, image_size, seen.shape)))
+    if earlier and len(earlier.input_shape) == 3:
+        return (
+            earlier.input_shape if isinstance(image_size, str) else (earlier.input_shape[0], *size)
+        )
+    from_timm = isinstance(model, str) and model != "cnn"
+    return (3 if seen.opaque or (from_timm and seen.shape[0] == 1) else seen.shape[0], *size)
+
+
+def draw_up(estimator: ReIdentifier, seen: Survey) -> IdentityBlueprint:
+    """Resolve the estimator's parameters of the network for the surveyed pictures."""
+    model, pretrained, stride = estimator.model, estimator.pretrained, estimator.last_stride
+    if len(seen.shape) == 1:
+        raise ValueError("ReIdentifier takes images, and X has feature rows. Reshape X.")
+    source = Path(str(pretrained)).expanduser() if blueprints.is_file(pretrained) else None
+    start = weight_files.read(source) if source else None
+    earlier = start.architecture if start else None
+    if isinstance(model, str) and model == "auto":
+        if start and (not earlier or earlier.name in (OWN_BACKBONE, GRAPH, "mlp")):
+            raise ValueError(f"{source} names no backbone. Set model as well.")
+        model = earlier.name if earlier else backbones.RESNET18
+        if stride == "auto":
+            stride = earlier.options.get("last_stride", stride) if earlier else 0
+    if not callable(model) and not (isinstance(model, str) and backbones.is_name(model, "cnn")):
+        raise ValueError(backbones.not_a_name(model, "auto", "cnn"))
+    options = {
+        "task": reid.TASK,
+        "last_stride": stride if isinstance(stride, str) else int(stride),
+        "ibn": bool(estimator.ibn),
+        "pooling": str(estimator.pooling),
+        "local_pooling": str(estimator.local_pooling),
+        "dsr": bool(estimator.dsr_head),
+    }
+    if model == "cnn" and earlier and "variant" in earlier.options:
+        options["variant"] = earlier.options["variant"]
+    blueprint = IdentityBlueprint(
+        model, _shape(model, estimator.image_size, seen, earlier), options=options
+    )
+    if start is not None:
+        whole = "scale.mean" in start.weights
+        return replace(blueprint, weights=start.weights, source=source, whole=whole)
+    unpublished = callable(model) or (model == "cnn" and pretrained == "auto")
+    return blueprint if unpublished else blueprint.published(pretrained)
