@@ -378,3 +378,18 @@ def test_the_cnn_starts_with_a_whitening_layer_that_never_trains(limit, variant,
     for source in (tmp_path, tmp_path / "net.pth"):
         moved = quick("cnn", pretrained=source, freeze=True).fit(X, y)
         assert same_weights(moved.model_.body, clf.model_.body)
+
+
+@pytest.mark.filterwarnings("ignore:Loaded")
+def test_a_whitened_cnn_moves_to_other_sizes_channels_and_modules(tmp_path):
+    (X, y), grey = striped(48, (20, 20, 3)), striped(48, (20, 20))[0]
+    clf = quick().fit(X, y)
+    clf.save(tmp_path)
+    assert '"format": 2' in (tmp_path / "estimator.json").read_text()
+    assert quick(pretrained=tmp_path, image_size=8).fit(X, y).input_shape_ == (3, 8, 8)
+    moved, new = (
+        quick("cnn", pretrained=start).fit(grey, y) for start in (tmp_path / "net.pth", False)
+    )
+    assert same_weights(moved.model_.body[0], new.model_.body[0])
+    own = quick(nn.Sequential(clf.model_.body, nn.Linear(128, 3))).fit(255 - X[:9], y[:9])
+    assert same_weights(own.model_[0][0], clf.model_.body[0])

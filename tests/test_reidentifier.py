@@ -168,13 +168,15 @@ def test_warm_start_refuses_new_identities_and_transfer_takes_them(tmp_path):
         first.fit(NEW, NAMES)
     first.save(tmp_path / "reid")
     quick("cnn", image_size=(64, 32)).fit(X, Y).save(tmp_path / "classifier")
-    for source in ("reid", "classifier"):
+    for source in ("reid", "classifier", "classifier/net.pth"):
         with warnings.catch_warnings():
-            warnings.simplefilter("ignore" if source == "classifier" else "error")
-            moved = matcher("auto", pretrained=tmp_path / source, freeze=True).fit(
-                NEW[:16], NAMES[:16]
-            )
-        weights = (next(e.model_.body.parameters()) for e in (moved, load(tmp_path / source)))
+            warnings.simplefilter("error" if source == "reid" else "ignore")
+            moved = matcher(
+                "cnn" if "." in source else "auto", pretrained=tmp_path / source, freeze=True
+            ).fit(NEW[:16], NAMES[:16])
+        weights = (
+            next(e.model_.body.parameters()) for e in (moved, load(tmp_path / source.split("/")[0]))
+        )
         assert torch.equal(*weights)
 
 
@@ -193,7 +195,7 @@ def test_the_default_backbone_matches_unseen_individuals(weights):
 
 def test_the_plots(reid):
     y = np.where(NAMES == "u", "stranger", NAMES)
-    shown = MatchesDisplay.from_estimator(reid, NEW, y, NEW, NAMES, n_images=2, n_matches=2)
+    shown = MatchesDisplay.from_estimator(reid, NEW, y, NEW, NAMES, n_images=2, n_neighbors=2)
     assert shown.right_.tolist() == [[False, False], [True, True]]
     assert [axes.get_title().split("\n")[1][:5] for axes in shown.axes_[:, 1]] == ["wrong", "right"]
     y = np.random.default_rng(0).permutation(NEW_Y)
@@ -221,3 +223,10 @@ def test_a_backbone_of_one_size_gets_partial_pictures_stretched():
 
     reid = matcher(tokens, partial_crops=0.1).fit(X, Y)
     assert not reid.model_.takes_any_size and len(reid.predict(X[:, :32])) == len(X)
+
+
+def test_auto_takes_a_saved_resnets_changes_with_its_weights(tmp_path):
+    first = matcher("test_resnet", pretrained=False, ibn=True, last_stride=2, epochs=1).fit(X, Y)
+    first.save(tmp_path)
+    moved = matcher("auto", pretrained=tmp_path, freeze=True, epochs=1).fit(NEW, NAMES)
+    assert same_weights(moved.model_.body, first.model_.body)

@@ -17,6 +17,7 @@ from torch import nn
 
 from fitvision import Classifier, Regressor, load
 from fitvision.checkpoint import CheckpointError, codec, folder, journal
+from fitvision.nets import small
 from helpers import blobs, posix_only, quick, same_weights, small_cnn, striped
 
 FILES = ["estimator.json", "net.pth", "opt.pth"]
@@ -279,3 +280,37 @@ def test_a_users_checkpoint_may_have_keys_like_ours(images, tmp_path):
     content = {"architecture": "mine", "written_by": "me", "format": 7}
     torch.save({**content, "state_dict": small_cnn().state_dict()}, tmp_path / "own.pt")
     assert quick(small_cnn, pretrained=tmp_path / "own.pt", epochs=1).fit(*images).pretrained_
+
+
+@pytest.mark.parametrize(
+    ("variant", "shapes"),
+    [
+        (
+            "whitened",
+            {
+                "0.0": (32, 1),
+                "1.0": (64, 32),
+                "1.3.0": (64, 64),
+                "2.0": (96, 64),
+                "3.2": (128, 1536),
+            },
+        ),
+        (
+            "wide",
+            {
+                "0.0": (32, 1),
+                "1.0": (64, 32),
+                "1.4.0": (64, 64),
+                "2.0": (128, 64),
+                "2.4.0": (128, 128),
+                "3.2": (128, 2048),
+            },
+        ),
+    ],
+)
+def test_the_variants_of_the_cnn_keep_the_layers_that_were_saved(variant, shapes):
+    """They are too large for fixtures."""
+    weights = small.cnn(1, 28, 28, variant)[0].state_dict()
+    assert {
+        k.removesuffix(".weight"): v.shape[:2] for k, v in weights.items() if v.ndim > 1
+    } == shapes

@@ -9,6 +9,7 @@ from pathlib import Path
 from fitvision._cli import settings
 from fitvision._cli.config import IN_STEPS, Config
 from fitvision._cli.outputs import CONFIG, Outputs
+from fitvision._utils.messages import warn
 from fitvision.checkpoint import folder, rotation
 
 
@@ -50,6 +51,12 @@ def configuration(args: argparse.Namespace) -> Config:
     if args.eval_only and config.get("data") != earlier.get("data"):  # none of it was trained on
         config.values["val_data"] = asked.get("val_data", config.get("data"))
     if rotation.Checkpoints(file.parent).exist() and config.values.keys() & IN_STEPS:
+        if args.resume and any(
+            asked.sources[k].folder is None for k in {*IN_STEPS, "schedule"} & asked.values.keys()
+        ):
+            warn(
+                "A resumed run keeps its schedule, so the command line's settings of it are unused."
+            )
         # They were shares of the run's first length, and stay so if it is extended.
         config.values = {k: v for k, v in config.values.items() if k not in IN_STEPS}
         config.values["schedule"] = earlier.get("schedule", "auto")

@@ -184,17 +184,20 @@ def _input_shape(
             raise ValueError(f"image_size={image_size!r} needs images, and X has feature rows.")
         return survey.shape
     channels = 3 if from_timm and survey.shape[0] == 1 else survey.shape[0]
-    if image_size is None:
-        size = survey.shape[1:]
-    elif isinstance(image_size, str):
-        size = _automatic_size(model, survey.shape, dinov2_side() if from_timm else 0)
-    else:
-        size = tuple(image_size) if isinstance(image_size, tuple | list) else (image_size,) * 2
-    if from_timm and "dinov2" in model and min(size) < backbones.DINOV2_PATCH:
+    if isinstance(image_size, str):
+        return channels, *_automatic_size(model, survey.shape, dinov2_side() if from_timm else 0)
+    return channels, *given_size(model, image_size, survey.shape)
+
+
+def given_size(model: Any, image_size: Any, shape: tuple[int, ...]) -> tuple[int, ...]:
+    """Resolve an ``image_size`` other than "auto", for pictures of this typical shape."""
+    size = shape[1:] if image_size is None else image_size
+    size = tuple(map(int, size if isinstance(size, tuple | list) else (size, size)))
+    if isinstance(model, str) and "dinov2" in model and min(size) < backbones.DINOV2_PATCH:
         raise ValueError(
             f"image_size={image_size!r} is below DINOv2's patch of {backbones.DINOV2_PATCH} pixels."
         )
-    return (channels, *map(int, size))
+    return size
 
 
 def _from_file(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -12,7 +13,7 @@ from torch import nn
 from fitvision._estimators import blueprints
 from fitvision.checkpoint.matching import copy_matching
 from fitvision.datasets.pictures import Survey
-from fitvision.nets import Architecture, backbones, reid, weight_files
+from fitvision.nets import Architecture, backbones, reid, small, weight_files
 from fitvision.nets.built_in import GRAPH, OWN_BACKBONE
 
 if TYPE_CHECKING:
@@ -38,10 +39,10 @@ class IdentityBlueprint(blueprints.BackboneBlueprint):
 
 
 def _size(model: Any, image_size: Any, shape: tuple[int, ...]) -> tuple[int, ...]:
-    if image_size is None or (isinstance(image_size, str) and not isinstance(model, str)):
-        return shape[1:]
     if not isinstance(image_size, str):
-        return tuple(image_size) if isinstance(image_size, tuple | list) else (image_size,) * 2
+        return blueprints.given_size(model, image_size, shape)
+    if not isinstance(model, str):
+        return shape[1:]
     if model != "cnn" and "dinov2" not in model:
         described = backbones.configuration(model)
         if described.fixed_input_size:
@@ -54,7 +55,7 @@ def _size(model: Any, image_size: Any, shape: tuple[int, ...]) -> tuple[int, ...
 def _shape(
     model: Any, image_size: Any, seen: Survey, earlier: Architecture | None
 ) -> tuple[int, ...]:
-    size = tuple(map(int, _size(model, image_size, seen.shape)))
+    size = _size(model, image_size, seen.shape)
     if earlier and len(earlier.input_shape) == 3:
         return (
             earlier.input_shape if isinstance(image_size, str) else (earlier.input_shape[0], *size)
@@ -71,24 +72,25 @@ def draw_up(estimator: ReIdentifier, seen: Survey) -> IdentityBlueprint:
     source = Path(str(pretrained)).expanduser() if blueprints.is_file(pretrained) else None
     start = weight_files.read(source) if source else None
     earlier = start.architecture if start else None
+    inherited: Mapping[str, Any] = {}
     if isinstance(model, str) and model == "auto":
         if start and (not earlier or earlier.name in (OWN_BACKBONE, GRAPH, "mlp")):
             raise ValueError(f"{source} names no backbone. Set model as well.")
         model = earlier.name if earlier else backbones.RESNET18
-        if stride == "auto":
-            stride = earlier.options.get("last_stride", stride) if earlier else 0
+        inherited = earlier.options if earlier else {"last_stride": 0}
+        stride = inherited.get("last_stride", stride) if stride == "auto" else stride
     if not callable(model) and not (isinstance(model, str) and backbones.is_name(model, "cnn")):
         raise ValueError(backbones.not_a_name(model, "auto", "cnn"))
     options = {
         "task": reid.TASK,
         "last_stride": stride if isinstance(stride, str) else int(stride),
-        "ibn": bool(estimator.ibn),
+        "ibn": bool(estimator.ibn or inherited.get("ibn")),
         "pooling": str(estimator.pooling),
         "local_pooling": str(estimator.local_pooling),
         "dsr": bool(estimator.dsr_head),
     }
-    if model == "cnn" and earlier and "variant" in earlier.options:
-        options["variant"] = earlier.options["variant"]
+    if model == "cnn" and start:
+        options.update(small.options_of(start.weights))
     blueprint = IdentityBlueprint(
         model, _shape(model, estimator.image_size, seen, earlier), options=options
     )

@@ -76,7 +76,9 @@ class SampleFit(Fit):
     def _build(self, blueprint: blueprints.Blueprint) -> None:
         super()._build(blueprint)
         est, train = self.estimator, self.data.train
-        if (stem := self.whitening) is not None and blueprint.weights is None:
+        stem = self.whitening if "variant" in blueprint.options else None  # not in a user's module
+        given = (blueprint.weights or {}).get("body.0.0.weight")
+        if stem is not None and (given is None or given.shape[1] != est._spec.shape[0]):
             step = -(-len(train) * math.prod(est._spec.shape) // _WHITENING_VALUES)
             images = next(train.read([train.rows[::step]])).inputs
             stem.fit(est.model_.get_submodule("scale")(images))

@@ -13,7 +13,7 @@ from fitvision._version import __version__
 from fitvision.checkpoint import journal, tensors
 from fitvision.checkpoint.errors import CheckpointError, DamagedError
 
-FORMAT = 2  # format 1 with a gallery; a folder without one is still written as format 1
+FORMAT = 2  # adds galleries and variants of the CNN; a folder without either is written as 1
 _FIRST_READ_BY = {1: "0.1.0", 2: "0.2.0"}
 MANIFEST, NET, OPT, RUN = "estimator.json", "net.pth", "opt.pth", "run.pth"
 GALLERY = "gallery.pth"
@@ -39,7 +39,8 @@ def _checksum(manifest: Mapping[str, Any]) -> str:
 def pack(description: Mapping[str, Any], states: Mapping[str, Any]) -> dict[str, bytes]:
     """Serialise a description, already encoded, and tensor files by name."""
     files = {name: tensors.to_bytes(state, name) for name, state in states.items()}
-    version = 2 if GALLERY in files else 1
+    options = (description.get("architecture") or {}).get("options", {})
+    version = 2 if GALLERY in files or "variant" in options else 1
     manifest = {
         "format": version,
         "needs_version": _FIRST_READ_BY[version],

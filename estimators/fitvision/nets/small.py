@@ -13,7 +13,7 @@ _MLP_WIDTH, _CNN_FEATURES = 256, 128
 _STAGE_WIDTHS = (64, 96, 128, 192, 256)
 _WIDE_WIDTHS = (64, 128, 192, 256, 256)
 VARIANTS = (None, "whitened", "wide")
-LEAST_TO_HALVE = 16  # pixels; a smaller image has no variants
+LEAST_TO_HALVE = 16  # pixels; a smaller image gets no variant of its own
 WIDE_FLOPS_A_PIXEL = 90e3  # in a step of training
 
 
@@ -48,7 +48,7 @@ def cnn(
     """
     if variant not in VARIANTS:
         raise ValueError(unknown("variant of the CNN", variant, map(str, VARIANTS)))
-    halves, wide = min(height, width) >= LEAST_TO_HALVE, variant == "wide"
+    halves, wide = variant is not None or min(height, width) >= LEAST_TO_HALVE, variant == "wide"
     if variant is None:
         stages, channels = (
             [nn.Sequential(*_convolution(channels, 32, *((4, 2) if halves else (3, 1))))],
@@ -80,6 +80,7 @@ def cnn(
 
 def options_of(weights: Mapping[str, Tensor]) -> dict[str, str]:
     """Tell the variant of the CNN that these weights are from."""
-    if "body.0.1.weight" in weights or "body.0.0.weight" not in weights:
+    names = {name.replace("body.network.", "body.", 1) for name in weights}
+    if "body.0.1.weight" in names or "body.0.0.weight" not in names:
         return {}
-    return {"variant": "whitened" if "body.1.1.weight" in weights else "wide"}
+    return {"variant": "whitened" if "body.1.1.weight" in names else "wide"}

@@ -39,7 +39,7 @@ class MatchesDisplay(PictureGrid):
 
     Attributes
     ----------
-    indices_ : ndarray of shape (n_queries, n_matches)
+    indices_ : ndarray of shape (n_queries, n_neighbors)
         The places of the matches in the gallery.
     right_ : ndarray of bool, of that shape
         Whether each has the query's identity.
@@ -71,7 +71,7 @@ class MatchesDisplay(PictureGrid):
         y_gallery: Any,
         *,
         n_images: int = 4,
-        n_matches: int = 5,
+        n_neighbors: int = 5,
         ax: Any = None,
     ) -> Self:
         """Search a gallery, and draw the results.
@@ -82,8 +82,8 @@ class MatchesDisplay(PictureGrid):
         X, y : array-like
             Queries and their identities. ``n_images`` evenly spaced ones are shown.
         X_gallery, y_gallery : array-like
-            The pictures to search, and their identities.
-        n_images, n_matches : int
+            The pictures to search, and their identities. None is left out for its camera.
+        n_images, n_neighbors : int
             The rows, and the matches in each.
         ax : matplotlib Axes, optional
             The area to draw in.
@@ -93,7 +93,7 @@ class MatchesDisplay(PictureGrid):
         searched, labels = estimator._labelled(X_gallery, y_gallery, "_gallery")
         rows = np.unique(np.linspace(0, len(queries) - 1, n_images).astype(int))
         described = estimator._described(queries[rows]), estimator._described(searched)
-        distances, places = estimator._distance().nearest(*described, min(n_matches, len(labels)))
+        distances, places = estimator._distance().nearest(*described, min(n_neighbors, len(labels)))
         right = labels[places].astype(object) == y[rows, None].astype(object)
         images, titles = [], []
         for row, *matches in zip(rows, places, distances, right, strict=True):
