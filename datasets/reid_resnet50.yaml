@@ -17,6 +17,8 @@ margin: 0.3
 mining: weighted
 augment: [flip]
 partial_crops: 0
+whiten: false
+tta: false
 keep_ratio: false
 metric: dsr
 save_local_features: false

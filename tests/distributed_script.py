@@ -68,7 +68,7 @@ def main(folder):
         )
         found[kind.__name__] = {**summary(estimator), "score": estimator.score(X[:5], y[:5])}
     X, y = individuals()
-    reid = matcher(batch_size=12).fit(X, y, X_val=X[:11], y_val=np.arange(11) % 3)
+    reid = matcher(batch_size=12, whiten=False).fit(X, y, X_val=X[:11], y_val=np.arange(11) % 3)
     found["reid"] = {**summary(reid), "score": reid.score(X[:11], np.arange(11) % 3)}
     timed = quick(small_cnn, max_time=1 + 9 * rank, epochs=10**6, random_state=None, verbose=1)
     found["timed"] = summary(timed.fit(*striped()))

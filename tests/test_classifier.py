@@ -363,12 +363,9 @@ def test_transfer_to_rows_of_another_width_scales_them(tmp_path):
     assert clf.score(X[:, :4] * 1000 + 5e4, y) > 0.9
 
 
-@pytest.mark.parametrize(("limit", "variant"), [(None, "whitened"), (1e4, "wide")])
-def test_the_cnn_starts_with_a_whitening_layer_that_never_trains(limit, variant, tmp_path):
+def test_the_cnn_starts_with_a_whitening_layer_that_never_trains(tmp_path):
     X, y = striped(48, (20, 20, 3))
-    stop = [AtStep(6, lambda run: run.stop())]
-    clf = quick(epochs="auto", max_time=limit, callbacks=stop).fit(X, y)
-    assert clf.model_.architecture.options == {"variant": variant}
+    clf = quick().fit(X, y)
     images = clf.model_.scale(torch.from_numpy(X).permute(0, 3, 1, 2) / 255)
     filters = clf.model_.body[0][0].weight
     leading = nn.functional.conv2d(images, filters[:24], stride=3).transpose(0, 1).flatten(1)

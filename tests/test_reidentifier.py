@@ -81,7 +81,9 @@ def test_partial_pictures_keep_their_proportions_and_their_rows(reid):
     alone = np.concatenate([reid.set_params(metric="dsr").distances([p], NEW) for p in mixed])
     np.testing.assert_allclose(reid.distances(mixed, NEW), alone, atol=1e-3)
     half = torch.from_numpy(NEW[4:5, :32]).permute(0, 3, 1, 2) / 255
-    np.testing.assert_allclose(reid.transform(mixed)[1], reid.model_(half).detach()[0], atol=1e-5)
+    np.testing.assert_allclose(
+        reid.set_params(tta=False).transform(mixed)[1], reid.model_(half).detach()[0], atol=1e-5
+    )
     assert reid.distances(NEW[:2], mixed).shape == (2, 4)
 
 
@@ -230,3 +232,23 @@ def test_auto_takes_a_saved_resnets_changes_with_its_weights(tmp_path):
     first.save(tmp_path)
     moved = matcher("auto", pretrained=tmp_path, freeze=True, epochs=1).fit(NEW, NAMES)
     assert same_weights(moved.model_.body, first.model_.body)
+
+
+def test_whitening_damps_what_varies_within_an_identity():
+    pictures = X.copy()
+    pictures[..., 0] = np.random.default_rng(0).integers(0, 256, (len(X), 1, 1))
+    plain, whitened = (matcher(lr=1e-9, whiten=choice).fit(pictures, Y) for choice in (False, True))
+    assert whitened.score(pictures, Y) > plain.score(pictures, Y)
+
+
+@pytest.mark.parametrize("augment", ["flip", "shift"])
+def test_mirror_images_are_averaged_only_if_training_flipped_and_an_export_agrees(
+    augment, tmp_path
+):
+    reid = matcher(augment=augment, dsr_head=False).fit(X, Y)
+    assert np.allclose(reid.transform(X), reid.transform(X[:, :, ::-1]), atol=1e-5) == (
+        augment == "flip"
+    )
+    exported = torch.export.load(reid.export(tmp_path / "reid.pt2")).module()
+    found = exported(torch.from_numpy(X).permute(0, 3, 1, 2).float())
+    np.testing.assert_allclose(found, reid.transform(X), atol=1e-4)

@@ -282,35 +282,9 @@ def test_a_users_checkpoint_may_have_keys_like_ours(images, tmp_path):
     assert quick(small_cnn, pretrained=tmp_path / "own.pt", epochs=1).fit(*images).pretrained_
 
 
-@pytest.mark.parametrize(
-    ("variant", "shapes"),
-    [
-        (
-            "whitened",
-            {
-                "0.0": (32, 1),
-                "1.0": (64, 32),
-                "1.3.0": (64, 64),
-                "2.0": (96, 64),
-                "3.2": (128, 1536),
-            },
-        ),
-        (
-            "wide",
-            {
-                "0.0": (32, 1),
-                "1.0": (64, 32),
-                "1.4.0": (64, 64),
-                "2.0": (128, 64),
-                "2.4.0": (128, 128),
-                "3.2": (128, 2048),
-            },
-        ),
-    ],
-)
-def test_the_variants_of_the_cnn_keep_the_layers_that_were_saved(variant, shapes):
-    """They are too large for fixtures."""
-    weights = small.cnn(1, 28, 28, variant)[0].state_dict()
-    assert {
-        k.removesuffix(".weight"): v.shape[:2] for k, v in weights.items() if v.ndim > 1
-    } == shapes
+def test_the_whitened_cnn_keeps_the_layers_that_were_saved():
+    """It is too large for a fixture."""
+    weights = small.cnn(1, 28, 28, "whitened")[0].state_dict()
+    shapes = {k.removesuffix(".weight"): v.shape[:2] for k, v in weights.items() if v.ndim > 1}
+    convolutions = {"0.0": (32, 1), "1.0": (64, 32), "1.3.0": (64, 64), "2.0": (96, 64)}
+    assert shapes == {**convolutions, "3.2": (128, 1536)}

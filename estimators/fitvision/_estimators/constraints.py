@@ -149,6 +149,7 @@ ALLOWED: dict[str, tuple[Kind | str | None, ...]] = {
     "margin": (_NOT_NEGATIVE,),
     "mining": ("weighted", "hard"),
     "partial_crops": (_UNIT,),
+    "whiten": (_BOOL,),
     "keep_ratio": (_BOOL,),
     "metric": ("cosine", "dsr"),
     "dsr_weight": (_UNIT,),

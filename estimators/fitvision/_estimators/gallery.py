@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import tempfile
 from collections import defaultdict
@@ -74,7 +75,7 @@ def describe(estimator: ReIdentifier, samples: Samples, name: str, *, parts: boo
         with closing(estimator._batches(chosen, sized)) as batches:
             for net, runtime, x in batches:
                 here, rows = rows[: len(x)], rows[len(x) :]
-                maps = runtime.forward(net.embed, x)
+                maps = estimator._maps(functools.partial(runtime.forward, net.embed), x)
                 head: Any = net.head
                 embeddings[here] = head(maps).cpu()
                 if vectors is not None and weights is not None:

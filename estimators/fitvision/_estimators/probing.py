@@ -115,7 +115,7 @@ def seconds_a_sample(model: nn.Module, runtime: Runtime, x: Tensor, batch_size: 
     return seconds / n
 
 
-def network_flops(device: torch.device) -> float:
+def _network_flops(device: torch.device) -> float:
     """Estimate the operations a second of a network on this device."""
     left, right = torch.ones(1024, 384, device=device), torch.ones(384, 1536, device=device)
     times = []
@@ -134,7 +134,7 @@ def dinov2_side(samples: Samples, clock: Clock, device: torch.device, n_processe
     n = len(samples)
     if clock.limit == math.inf:
         return min(max(224 * math.sqrt(1000 / n), 140), 224)
-    flops = network_flops(device)
+    flops = _network_flops(device)
     seconds = 0.7 * clock.remaining() - n * _seconds_to_decode(samples)
     patches = max(seconds, 0) * flops * n_processes / (n * _DINOV2_FLOPS_A_PATCH)
     return min(max(DINOV2_PATCH * math.sqrt(patches), 70), 224)

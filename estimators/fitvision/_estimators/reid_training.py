@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import itertools
+from dataclasses import replace
 from time import monotonic
 from typing import TYPE_CHECKING
 
@@ -25,6 +27,8 @@ if TYPE_CHECKING:
     from fitvision._estimators.reid_fitting import IdentityFit
     from fitvision._estimators.reidentifier import ReIdentifier
 
+_WHITENED_BY = 1500  # pictures
+
 
 class IdentityTraining(Training):
     """Trains on batches of a few identities, and then enrols the training set."""
@@ -37,6 +41,8 @@ class IdentityTraining(Training):
         est = self.estimator
         self.task = ReIdentification(float(est.label_smoothing), float(est.margin), est.mining)
         est._drop_gallery()
+        for branch in self.model.head.branches:
+            branch.whiten(None)
         self.enrolled = self.fit.data.readable
         if est.max_time is not None:
             self._hold_back_for_gallery()
@@ -46,7 +52,8 @@ class IdentityTraining(Training):
         fit, rows, started = self.fit, self.enrolled, monotonic()
         some = fit.given.samples[rows[:: -(-len(rows) // 16)]]
         self.estimator._read_once(some)
-        seconds = 1.2 * fit.forward_seconds + (monotonic() - started) / len(some)
+        passes = 1 + self.estimator._mirrors + min(_WHITENED_BY / len(rows), 1)
+        seconds = passes * fit.forward_seconds + (monotonic() - started) / len(some)
         count = fit.team.agree(int(min(max(fit.clock.remaining(), 0) / 3 / seconds, len(rows))))
         if count < len(rows):
             rows = np.random.default_rng(derive(self.estimator.seed_, "gallery")).permutation(rows)
@@ -96,14 +103,29 @@ class IdentityTraining(Training):
     def _evaluate(self) -> dict[str, float]:
         assert self.validation_set is not None
         examples = self.validation_set
-        own = [self._outputs(batch.inputs).float().cpu() for batch in self._own_validation()]
+        embed = functools.partial(self.runtime.forward, self.model.embed)
+        maps = (self.estimator._maps(embed, batch.inputs) for batch in self._own_validation())
+        own = [self.model.head(found).float().cpu() for found in maps]
         found = Descriptors(self.fit.team.joined(own).numpy())
         retrieval = Retrieval.among(examples.targets[examples.rows])
         return {"val_score": summary(retrieval.outcomes(Distance().chunks(found, found)))["mAP"]}
 
+    @torch.no_grad()
+    def _whiten(self) -> None:
+        est, head = self.estimator, self.model.head
+        plain = replace(self._source(), augment=None, place=(0, 1))
+        wanted = min(_WHITENED_BY, len(self.enrolled)) // est.batch_size_
+        batches = itertools.islice(plain.batches(0, 0), max(wanted, 1))
+        pooled = [head.pooled(self.runtime.forward(self.model.embed, b.inputs)) for b in batches]
+        for branch, features in zip(head.branches, zip(*pooled, strict=True), strict=True):
+            branch.whiten(branch.describe(torch.cat(features)).unflatten(0, (-1, plain.each)))
+        self.fit.team.share(head.buffers())
+
     def _finish(self) -> None:
         super()._finish()
-        given, whole = self.fit.given, len(self.enrolled) == len(self.fit.given.y)
         self.model.eval()
+        if self.estimator.whiten:
+            self._whiten()
+        given, whole = self.fit.given, len(self.enrolled) == len(self.fit.given.y)
         samples = given.samples if whole else given.samples[self.enrolled]
         self.estimator._enrol(samples, given.y[self.enrolled])

@@ -27,10 +27,10 @@ from fitvision.datasets.samples import Samples, listed
 from fitvision.datasets.stores import Placement
 from fitvision.metrics.distances import Descriptors, Distance
 from fitvision.metrics.retrieval import Retrieval, summary
-from fitvision.nets.reid import IdentityNet
+from fitvision.nets.reid import IdentityNet, mirrored
 
 _SMALL_PARTS = 256 << 20  # bytes; local features up to this size are kept in memory unasked
-_OF_SEARCH = ("metric", "dsr_weight", "shortlist", "keep_ratio", "save_local_features")
+_OF_SEARCH = ("metric", "dsr_weight", "shortlist", "keep_ratio", "tta", "save_local_features")
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
@@ -73,6 +73,10 @@ class ReIdentifier(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Trainable)
         erases colour pictures.
     partial_crops : float, default=0.5
         The share of each identity's pictures in a batch that is cut down to a part.
+    whiten : bool, default=True
+        After training, damp the directions in which the embeddings of one individual vary.
+    tta : bool, default=True
+        If training flipped pictures, average each one's features with its mirror image's.
     keep_ratio : bool, default=True
         A picture with under 0.7 of the height or width that the training pictures' proportions
         imply is taken for a part, and is scaled as one. Otherwise every picture is stretched.
@@ -126,6 +130,8 @@ class ReIdentifier(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Trainable)
     margin: float = 0.3
     mining: str = "weighted"
     partial_crops: float = 0.5
+    whiten: bool = True
+    tta: bool = True
     keep_ratio: bool = True
     metric: str = "cosine"
     dsr_weight: float = 0.8
@@ -154,8 +160,8 @@ class ReIdentifier(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Trainable)
         y : array-like, optional
             The identity of each picture. A Dataset brings its own.
         X_val, y_val : array-like, optional
-            Pictures that query each other by cosine distance after each epoch. Instead,
-            ``validation_fraction`` holds out whole identities.
+            Pictures that query each other by cosine distance after each epoch, and so before
+            ``whiten``. Instead, ``validation_fraction`` holds out whole identities.
 
         Returns
         -------
@@ -439,6 +445,13 @@ class ReIdentifier(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Trainable)
         spec, to = self._spec, Placement(torch.device("cpu"), torch.float32)
         next(in_order(conform(samples, spec, "X"), spec, to, len(samples)))
 
+    @property
+    def _mirrors(self) -> bool:
+        return bool(self.tta) and "flip" in self.augment_
+
+    def _maps(self, embed: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+        return mirrored(embed, x) if self._mirrors else embed(x)
+
     def _distance(self) -> Distance:
         return Distance(float(self.dsr_weight) * (self.metric == "dsr"), self.shortlist)
 
@@ -519,7 +532,10 @@ class ReIdentifier(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Trainable)
         return len(self.classes_)
 
     def _decoder(self) -> Callable[[nn.Module, Tensor], Tensor]:
-        return lambda model, x: model(x)
+        def embeddings(model: Any, x: Tensor) -> Tensor:
+            return model.head(self._maps(model.embed, x))
+
+        return embeddings
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()

@@ -24,7 +24,6 @@ from fitvision.nets.layers import Whitening
 if TYPE_CHECKING:
     from fitvision._estimators.supervised import Supervised
 
-_EPOCHS_FOR_WIDE = 5  # that the time must afford it
 _WHITENING_VALUES = 1 << 20
 
 
@@ -55,15 +54,8 @@ class SampleFit(Fit):
         new_cnn = isinstance(est.model, str) and blueprint.model == "cnn" and not blueprint.weights
         # The first call of partial_fit may have too few pictures to whiten by.
         if new_cnn and min(blueprint.shape[1:]) >= small.LEAST_TO_HALVE and not self.partial:
-            wide = self._affords_wide(len(given.y) * math.prod(blueprint.shape[1:]))
-            return replace(blueprint, options={"variant": "wide" if wide else "whitened"})
+            return replace(blueprint, options={"variant": small.WHITENED})
         return blueprint
-
-    def _affords_wide(self, pixels: int) -> bool:
-        if self.estimator.max_time is None or not isinstance(self.estimator.epochs, str):
-            return False
-        work = probing.network_flops(self.device) * self.team.size * self.clock.remaining()
-        return self.team.agree(work > _EPOCHS_FOR_WIDE * small.WIDE_FLOPS_A_PIXEL * pixels)
 
     def _network(self, blueprint: blueprints.Blueprint) -> nn.Module:
         net, classes = super()._network(blueprint), getattr(self.estimator, "classes_", None)

@@ -13,7 +13,7 @@ from fitvision._version import __version__
 from fitvision.checkpoint import journal, tensors
 from fitvision.checkpoint.errors import CheckpointError, DamagedError
 
-FORMAT = 2  # adds galleries and variants of the CNN; a folder without either is written as 1
+FORMAT = 2  # adds galleries and the whitened CNN; a folder without either is written as 1
 _FIRST_READ_BY = {1: "0.1.0", 2: "0.2.0"}
 MANIFEST, NET, OPT, RUN = "estimator.json", "net.pth", "opt.pth", "run.pth"
 GALLERY = "gallery.pth"

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from fitvision.nets.built_in import OWN_BACKBONE, Architecture, BuiltIn
 
 TASK = "reid"
 LEAST_PART = 32  # pixels on a side of a partial picture
+_SHRINKAGE = 2.0  # mean variances, added to each direction's before whitening
 _WINDOWS = (2, 4, 6, 8)  # cells
 
 
@@ -81,13 +82,35 @@ class GeneralizedMean(nn.Module):
 
 
 class Branch(nn.Module):
-    """BNNeck, whose shift stays zero, and a classifier without a bias."""
+    """BNNeck, whose shift stays zero; a classifier without a bias; and a whitening for search."""
+
+    whitening: Tensor
 
     def __init__(self, width: int, n_identities: int) -> None:
         super().__init__()
         self.neck, self.classifier = nn.BatchNorm1d(width), nn.Linear(width, n_identities, False)
         self.neck.bias.requires_grad_(False)
         nn.init.normal_(self.classifier.weight, std=0.001)
+        self.register_buffer("whitening", torch.eye(width))
+
+    def describe(self, features: Tensor) -> Tensor:
+        """Turn (..., C) pooled features into unit vectors."""
+        normalised = self.neck(features.flatten(0, -2)).view(features.shape)
+        return F.normalize(normalised @ self.whitening, dim=-1)
+
+    @torch.no_grad()
+    def whiten(self, groups: Tensor | None) -> None:
+        """Damp the directions in which one individual varies; with ``None``, damp none.
+
+        ``groups`` are (identities, pictures, C) results of :meth:`describe` without whitening.
+        """
+        if groups is None:
+            nn.init.eye_(self.whitening)
+            return
+        changes = (groups - groups.mean(1, keepdim=True)).flatten(0, 1).cpu().double()
+        variances, directions = torch.linalg.eigh(changes.T @ changes)
+        scales = (variances / (variances.mean() + 1e-9) + _SHRINKAGE).rsqrt()
+        self.whitening.copy_(directions * scales @ directions.T)
 
 
 def windows(maps: Tensor, sizes: tuple[int, ...], pool: Any, stride: int) -> Tensor:
@@ -134,12 +157,12 @@ class IdentityHead(nn.Module):
         else:
             vectors = windows(maps, _WINDOWS[:2], F.max_pool2d, 1)
             means = windows(maps, _WINDOWS[:2], F.avg_pool2d, 1)
-            local = self.branches[0].neck(means.mT).mT
+            local = self.branches[0].describe(means.contiguous())
         return F.normalize(local, dim=2), self.scores(vectors)
 
     def forward(self, maps: Tensor) -> Tensor:
         pairs = zip(self.branches, self.pooled(maps), strict=True)
-        return F.normalize(torch.cat([F.normalize(b.neck(x)) for b, x in pairs], 1))
+        return F.normalize(torch.cat([branch.describe(x) for branch, x in pairs], 1))
 
 
 class IdentityNet(BuiltIn):
@@ -170,6 +193,11 @@ class IdentityNet(BuiltIn):
     def embed(self, x: Tensor) -> Tensor:
         """Give the last map, in full precision."""
         return super().embed(x).to(self.scale.mean.dtype)
+
+
+def mirrored(embed: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    """Average a picture's map with that of its mirror image, mirrored back."""
+    return (embed(x) + embed(x.flip(3)).flip(3)) / 2
 
 
 def _adapt_resnet(network: Any, options: Mapping[str, Any]) -> None:

@@ -11,10 +11,8 @@ from fitvision.nets.layers import Residual, Whitening
 
 _MLP_WIDTH, _CNN_FEATURES = 256, 128
 _STAGE_WIDTHS = (64, 96, 128, 192, 256)
-_WIDE_WIDTHS = (64, 128, 192, 256, 256)
-VARIANTS = (None, "whitened", "wide")
-LEAST_TO_HALVE = 16  # pixels; a smaller image gets no variant of its own
-WIDE_FLOPS_A_PIXEL = 90e3  # in a step of training
+WHITENED = "whitened"
+LEAST_TO_HALVE = 16  # pixels
 
 
 def mlp(n_inputs: int) -> tuple[nn.Sequential, int]:
@@ -32,40 +30,31 @@ def _convolution(before: int, after: int, kernel: int, stride: int) -> list[nn.M
     return [conv, nn.BatchNorm2d(after), nn.ReLU(inplace=True)]
 
 
-def _halving(before: int, after: int, pools: bool) -> nn.Sequential:
-    conv, *rest = _convolution(before, after, 3, 1 if pools else 2)
-    return nn.Sequential(conv, *[nn.MaxPool2d(2, ceil_mode=True)] * pools, *rest)
-
-
 def cnn(
     channels: int, height: int, width: int, variant: str | None = None
 ) -> tuple[nn.Sequential, int]:
     """Give a CNN that halves its maps until they have about 4 × 4 cells, and its feature count.
 
-    Strided convolutions do the halving, as in a short run on a CPU they learn more than pooling.
-    The ``variant`` "whitened" starts with a fixed layer. "wide" does too, and is for long runs:
-    it pools, and does three times the work.
+    Strided convolutions do the halving, as on a CPU they learn more in a second than pooling.
+    The ``variant`` "whitened" starts with a fixed layer.
     """
-    if variant not in VARIANTS:
-        raise ValueError(unknown("variant of the CNN", variant, map(str, VARIANTS)))
-    halves, wide = variant is not None or min(height, width) >= LEAST_TO_HALVE, variant == "wide"
+    if variant not in (None, WHITENED):
+        raise ValueError(unknown("variant of the CNN", variant, [WHITENED]))
+    halves = variant is not None or min(height, width) >= LEAST_TO_HALVE
+    stages: list[nn.Sequential]
     if variant is None:
-        stages, channels = (
-            [nn.Sequential(*_convolution(channels, 32, *((4, 2) if halves else (3, 1))))],
-            32,
-        )
+        stages = [nn.Sequential(*_convolution(channels, 32, *((4, 2) if halves else (3, 1))))]
+        channels = 32
     else:
         stem = Whitening(channels)
         stages, channels = [stem], stem.width
     height, width = height // (1 + halves), width // (1 + halves)
-    for index, stage_width in enumerate(_WIDE_WIDTHS if wide else _STAGE_WIDTHS):
-        stages.append(_halving(channels, stage_width, wide))
+    for index, stage_width in enumerate(_STAGE_WIDTHS):
+        stages.append(nn.Sequential(*_convolution(channels, stage_width, 3, 2)))
         channels, height, width = stage_width, (height + 1) // 2, (width + 1) // 2
-        is_last = index and height * width <= 25
-        if wide or not is_last:
-            stages[-1].append(Residual(*_convolution(channels, channels, 3, 1)))
-        if is_last:
+        if index and height * width <= 25:
             break
+        stages[-1].append(Residual(*_convolution(channels, channels, 3, 1)))
     # In a small image the place of a feature tells much; in a photo it tells little.
     keeps_place = len(stages) <= 4
     last = nn.Sequential(
@@ -81,6 +70,5 @@ def cnn(
 def options_of(weights: Mapping[str, Tensor]) -> dict[str, str]:
     """Tell the variant of the CNN that these weights are from."""
     names = {name.replace("body.network.", "body.", 1) for name in weights}
-    if "body.0.1.weight" in names or "body.0.0.weight" not in names:
-        return {}
-    return {"variant": "whitened" if "body.1.1.weight" in names else "wide"}
+    whitened = "body.0.0.weight" in names and "body.0.1.weight" not in names  # no BatchNorm follows
+    return {"variant": WHITENED} if whitened else {}
