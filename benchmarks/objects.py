@@ -74,19 +74,6 @@ def ours(load: Workload, data: Path, work: Path, parameters: dict[str, Any]) -> 
     }
 
 
-def defaults(load: Workload, data: Path, work: Path, parts: int = 3) -> None:
-    """The defaults, in a third of the peer's time."""
-    theirs = alone(peer, load, data, work)
-    report(f"{load.name}, Ultralytics", **theirs)
-    limit = {"max_time": theirs["seconds"] / parts}
-    report(f"{load.name}, defaults", **limit, **alone(ours, load, data, work, limit))
-
-
-def hurried(load: Workload, data: Path, work: Path) -> None:
-    """The defaults, in a sixth of the peer's time."""
-    defaults(load, data, work, 6)
-
-
 def scratch(load: Workload, data: Path, work: Path) -> None:
     """The peer's network, size, batch and epochs."""
     same = {"image_size": SIZE, "batch_size": BATCH, "epochs": load.peer_epochs}
@@ -174,9 +161,7 @@ def memory(load: Workload, data: Path, work: Path) -> None:
 
 
 if __name__ == "__main__":
-    jobs = {
-        job.__name__: job for job in (defaults, hurried, scratch, predict, yunet, latency, memory)
-    }
+    jobs = {job.__name__: job for job in (scratch, predict, yunet, latency, memory)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("job", choices=jobs)
     parser.add_argument("workload", choices=WORKLOADS, nargs="?", default="bccd")
