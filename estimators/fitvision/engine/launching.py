@@ -296,6 +296,8 @@ def _launch(devices: Sequence[torch.device], machines: Machines, job: Job) -> No
         )
     if dist.is_initialized():
         raise ValueError("This process is already in a process group, so give it one device.")
+    if sys.modules["__main__"].__name__ == "__mp_main__":  # a script, in a process that it spawned
+        cloudpickle.register_pickle_by_value(sys.modules["__main__"])
     try:
         packed = cloudpickle.dumps(job) if len(devices) > 1 else b""
     except Exception as error:  # each object refuses in its own way
