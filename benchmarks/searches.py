@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from joblib.externals.loky import get_reusable_executor
 from sklearn.datasets import load_digits
 from sklearn.model_selection import GridSearchCV
 from torch import nn
@@ -47,7 +48,9 @@ def with_skorch(seed: int) -> dict[str, float]:
     )
     starting = _searched(GridSearchCV(net, {"max_epochs": [1]}, cv=4, n_jobs=2))["seconds"]
     grid = {"lr": RATES, "optimizer__weight_decay": DECAYS}
-    return {**_searched(GridSearchCV(net, grid, cv=5, n_jobs=2)), "starting": starting}
+    figures = _searched(GridSearchCV(net, grid, cv=5, n_jobs=2))
+    get_reusable_executor(reuse=True).shutdown()  # or this process would wait for them to idle out
+    return {**figures, "starting": starting}
 
 
 def with_fitvision(seed: int) -> dict[str, float]:

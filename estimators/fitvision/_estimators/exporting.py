@@ -68,11 +68,15 @@ def export(
     with _quietly():
         if not onnx:
             try:
-                program = torch.export.export(module, (example,), dynamic_shapes=shapes)
+                program = torch.export.export(
+                    module, (example,), dynamic_shapes=shapes, strict=False
+                )
             except torch._dynamo.exc.UserError:  # the network bounds its batch size
                 bounded = ({0: torch.export.Dim.DYNAMIC},)
                 try:
-                    program = torch.export.export(module, (example,), dynamic_shapes=bounded)
+                    program = torch.export.export(
+                        module, (example,), dynamic_shapes=bounded, strict=False
+                    )
                 except (torch._dynamo.exc.UserError, ValueError) as error:
                     raise ValueError(_FIXED_BATCH) from error
             extra = {METADATA: json.dumps(metadata, default=str)}
