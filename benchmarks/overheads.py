@@ -40,8 +40,8 @@ def imports() -> None:
 def one_prediction(data: Path) -> None:
     X, y = fashion_mnist(data, "t10k")
     clf = Classifier(epochs=1, device="cpu", verbose=0).fit(X[:500], y[:500])
-    network = functools.partial(clf.model_, torch.from_numpy(X[:1, None]) / 255)
-    rounds = [(timed(network), timed(clf.predict, X[:1])) for _ in range(1000)]
+    network = functools.partial(clf.model_, torch.tensor(X[0] / 255).float().view(1, 1, 28, 28))
+    rounds = [(timed(network), timed(clf.predict, X[:1])) for _ in range(2000)]
     own, whole = (1000 * statistics.median(column) for column in zip(*rounds, strict=True))
     report("one 28 × 28 image, in ms", network=own, predict=whole, added=whole - own)
 

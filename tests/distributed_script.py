@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from fitvision import Detector, PoseEstimator, Regressor, Segmenter
-from fitvision._estimators import identity
+from fitvision._estimators import digests
 from fitvision.datasets import make_shapes
 from helpers import AtStep, Crash, blobs, finder, individuals, matcher, quick, small_cnn, striped
 
@@ -53,7 +53,7 @@ def resumable(folder, **parameters):
 
 def summary(estimator):
     weights = torch.cat([p.detach().flatten() for p in estimator.model_.parameters()])
-    digest = identity.of_weights(estimator.model_.state_dict())
+    digest = digests.of_weights(estimator.model_.state_dict())
     return {"weights": weights[:200].tolist(), "digest": digest, "history": estimator.history_}
 
 

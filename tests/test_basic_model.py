@@ -218,3 +218,8 @@ def test_other_layouts_and_a_column_of_signs():
     for fit in fits:  # weigth_init leaves BatchNorm1d alone, and that starts the same everywhere
         assert same_weights(fit.model, fits[0].model)
     assert make().fit(X.round().astype(int).tolist(), y).score(X, y) > 0.9
+
+
+def test_weights_by_position_are_not_taken_for_a_prefix():
+    with pytest.raises(TypeError, match="sample_weight="):
+        make().score(X, y, [1.0] * len(y))

@@ -206,3 +206,15 @@ def test_wrapped_and_fused_networks_come_back(tmp_path):
     for saved in (averaged, fused):
         save_checkpoint({"ema": saved}, False, tmp_path, "net")
         assert same_weights(load_checkpoint(tmp_path / "net.pt", model=small_cnn()), fused)
+
+
+@pytest.mark.parametrize("prefix", ["", "module.", "_orig_mod.module.", "module._orig_mod."])
+def test_a_tutorials_checkpoint_in_the_home_folder_loads(prefix, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("USERPROFILE", str(tmp_path))
+    net = small_cnn()
+    state = {prefix + name: tensor for name, tensor in net.state_dict().items()}
+    save_checkpoint({"model_state_dict": state, "loss": torch.ones(())}, False, "~/runs", "net")
+    assert (tmp_path / "runs" / "net.pt").is_file()
+    assert same_weights(load_state_dict("~/runs/net.pt", small_cnn()), net)
+    assert same_weights(load_checkpoint("~/runs/net.pt", fuse=False, model=small_cnn()), net)

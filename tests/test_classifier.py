@@ -390,3 +390,13 @@ def test_a_whitened_cnn_moves_to_other_sizes_channels_and_modules(tmp_path):
     assert same_weights(moved.model_.body[0], new.model_.body[0])
     own = quick(nn.Sequential(clf.model_.body, nn.Linear(128, 3))).fit(255 - X[:9], y[:9])
     assert same_weights(own.model_[0][0], clf.model_.body[0])
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.uint16, np.float16, np.float64, bool])
+@pytest.mark.parametrize("shape", [(8, 8), (8, 8, 3), (6,)])
+def test_one_sample_gives_what_it_does_among_others(dtype, shape):
+    X, y = striped(12, shape)
+    X = X > 120 if dtype is bool else X.astype(dtype)
+    clf, before = quick(epochs=1).fit(X, y), X.copy()
+    np.testing.assert_allclose(clf.predict_proba(X[3:4]), clf.predict_proba(X)[3:4], atol=1e-5)
+    assert (before == X).all()

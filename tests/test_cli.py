@@ -11,11 +11,12 @@ import torch
 import yaml
 from PIL import Image
 
-from fitvision import load
-from fitvision._cli import settings
+from fitvision import Regressor, load
+from fitvision._cli import predict, settings
 from fitvision._cli.config import Config
 from fitvision._cli.main import main
-from fitvision._cli.outputs import Recorder, cell
+from fitvision._cli.outputs import Recorder
+from fitvision._utils.csv_writing import cell
 from fitvision.datasets import load_coco, load_image_folder, make_shapes, write_coco, write_yolo
 from helpers import blobs, individuals, quick, same_weights, striped, tiny_description
 
@@ -271,7 +272,7 @@ def test_bases_then_the_file_then_overrides_with_their_types():
                 "class_weight": {"no": 2},
             },
             **{"image_size": [32, 16], "augment": ["flip", "shift"], "max_time": None, "freeze": 1},
-            **{"tta": False, "device": "cuda:1", "output_dir": "007", "unknown_label": -1},
+            **{"tta": False, "device": 1, "output_dir": "007", "unknown_label": -1},
         }
     )
 
@@ -378,3 +379,29 @@ def test_a_table_without_a_header_and_a_schedule_in_steps_that_is_extended(run):
     run("train", *keys)
     run("train", *keys, "epochs=4", "--resume")
     assert (load("run").input_shape_, load("run").n_iter_) == ((4,), 4)
+
+
+def test_eval_only_keeps_the_runs_split_and_test_data_is_the_test_split(run):
+    Path("photos/-1/1.png").rename("photos/=1+1/wrong.png")
+    run("train", "data=photos", *QUICK, "random_state=5")
+    score = metrics()["score"]
+    run("train", "--eval-only", "output_dir=run", "random_state=6", "validation_fraction=0.9")
+    assert metrics()["score"] == score
+    for split in ("Train", "val", "test"):
+        shutil.copytree("photos", f"splits/{split}")
+    for name in ("-1", "=1+1"):
+        shutil.rmtree(f"splits/test/{name}")
+    Path("splits/test/a;@b").rename("splits/test/-1")
+    run("train", "--eval-only", "output_dir=run", "test_data=splits")
+    expected = load("run").score(*load_image_folder("splits/test"))
+    assert metrics()["sets"]["splits"]["accuracy"] == expected
+
+
+def test_drawings_name_every_label_and_value(run, classes, monkeypatch):
+    captions = []
+    monkeypatch.setattr(predict, "save_drawings", lambda folder, X, found: captions.extend(found))
+    quick(epochs=8).fit(classes, np.tile([1, 0, 1], (30, 1))).save("labels")
+    (values := quick(kind=Regressor).fit(classes, np.arange(60.0).reshape(30, 2))).save("values")
+    for model in ("labels", "values"):
+        run("predict", model, classes[0], "--output", "drawn")
+    assert captions == ["0, 2", "{:.4g}, {:.4g}".format(*values.predict(classes[:1])[0])]

@@ -18,7 +18,7 @@ from fitvision import load
 from fitvision.datasets.batches import Examples, ShuffledBatches
 from fitvision.datasets.stores import Placement, Resident
 from fitvision.engine import runtime
-from fitvision.engine.launching import RankFailedError
+from fitvision.engine.followers import RankFailedError
 from helpers import AtStep, Crash, blobs, posix_only, quick, small_cnn, striped
 
 pytestmark = posix_only
@@ -95,7 +95,7 @@ def test_each_sample_is_used_once_an_epoch(n, batch_size, size):
 
 
 def strays():
-    return [p for p in psutil.Process().children(True) if "launching" in " ".join(p.cmdline())]
+    return [p for p in psutil.Process().children(True) if "followers" in " ".join(p.cmdline())]
 
 
 def test_a_list_of_devices_starts_processes_that_listen_only_on_loopback(capfd):

@@ -23,7 +23,7 @@ from fitvision._estimators import probing
 from fitvision._estimators.fit_data import hold_out
 from fitvision._utils.seeds import derive
 from fitvision.engine import allocator, clock, runtime, stepping
-from fitvision.engine.muon import Muon, orthogonalise
+from fitvision.engine.muon import Muon, orthogonalised
 from helpers import AtStep, blobs, posix_only, quick, same_weights, seeded, small_cnn, striped
 
 
@@ -160,13 +160,23 @@ def test_losses_are_not_read_back_on_each_step():
     assert 0 < marks[0] == marks[1]
 
 
-def test_orthogonalising_tends_to_the_polar_factor():
-    for shape in ((8, 30), (30, 8)):
-        matrix = seeded(torch.randn, *shape).double()
-        u, _, v = torch.linalg.svd(matrix, full_matrices=False)
-        inner = u.T @ orthogonalise(matrix, 5) @ v.T
-        torch.testing.assert_close(inner, inner.diag().diag())
-        assert inner.diag().min() > 0.6 and inner.diag().max() < 1.25
+def orthogonalise(matrix):
+    """The paper's iteration, applied to the singular values themselves."""
+    u, s, v = torch.linalg.svd(matrix.double(), full_matrices=False)
+    s = s / s.norm().clamp(min=1e-12)
+    for _ in range(3):
+        s = 3.4445 * s - 4.775 * s**3 + 2.0315 * s**5
+    return ((u * s) @ v).to(matrix.dtype)
+
+
+@pytest.mark.parametrize("scale", [0, 1e-8, 1, 1e8])
+def test_orthogonalising_in_batches_equals_the_plain_iteration(scale):
+    shapes = (8, 30), (30, 8), (5, 5), (8, 9), (1, 4), (64, 500)
+    matrices = [scale * torch.randn(shape) for shape in shapes]
+    matrices.append(scale * torch.randn(64, 2) @ torch.randn(2, 300))  # of low rank
+    found = dict(orthogonalised(matrices))
+    for place, matrix in enumerate(matrices):
+        torch.testing.assert_close(found[place], orthogonalise(matrix), atol=2e-4, rtol=0)
 
 
 def test_muon_steps_alike_in_both_layouts_and_leaves_the_rest_to_adamw():

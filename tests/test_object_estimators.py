@@ -23,6 +23,7 @@ from helpers import (
     AtStep,
     Crash,
     finder,
+    matcher,
     quick,
     same_objects,
     same_weights,
@@ -354,3 +355,28 @@ def test_a_sideways_jpeg_trains_and_predicts_as_its_upright_pixels_do(tmp_path):
     assert np.abs(np.array(upright, float) - X).mean() < 30
     from_files, from_pixels = (finder(conf=0).fit(pictures, y) for pictures in (paths, upright))
     assert same_objects(from_files.predict(paths), from_pixels.predict(upright))
+
+
+def test_a_backbone_passes_between_tasks_and_another_networks_weights_are_refused(tmp_path):
+    labels, sized = np.arange(8) % 2, {"epochs": 1, "image_size": 32}
+    start = quick("test_resnet", pretrained=False, **sized).fit(X, labels)
+    start.save(tmp_path / "classifier")
+    with pytest.warns(UserWarning, match="Not in the file.*neck"):
+        detector = finder(model="test_resnet", pretrained=tmp_path / "classifier", **sized).fit(
+            X, Y
+        )
+    detector.save(tmp_path / "detector")
+    with pytest.warns(UserWarning, match="Skipped.*neck"):
+        reid = matcher("test_resnet", pretrained=tmp_path / "detector", freeze=True, **sized)
+        reid.fit(X, labels)
+    for backbone in (detector.model_.body.backbone, reid.model_.body.network):
+        assert same_weights(backbone, start.model_.body)
+    with pytest.raises(CheckpointError, match="No weight"):
+        finder(pretrained=tmp_path / "classifier").fit(X, Y)
+
+
+def test_a_backbone_may_be_in_float64_and_a_scorers_label_must_exist():
+    detector = finder(model=tiny_backbone().double(), epochs=1).fit(X, Y)
+    assert ap_scorer(label="ring")(detector, X, Y) == detector.evaluate(X, Y)["AP_by_class"]["ring"]
+    with pytest.raises(ValueError, match="'rign' is none of ring"):
+        ap_scorer(label="rign")(detector, X, Y)

@@ -134,3 +134,10 @@ def test_what_cannot_be_scored_is_named():
         evaluate_objects([truth], [{**truth, "labels": [0], "scores": [1]}])
     with pytest.raises(ValueError, match="Did you mean 'AP50'"):
         ap_scorer("mAP50")
+
+
+def test_polygons_take_their_size_from_the_other_sides_masks():
+    pixels = {"masks": np.ones((1, 8, 8), bool), "scores": [1]}
+    outline = {"masks": [[[0, 0, 8, 0, 8, 8, 0, 8]]], "scores": [1]}
+    for pair in ((pixels, outline), (outline, pixels)):
+        assert evaluate_objects(*([side] for side in pair), "masks")["AP"] == pytest.approx(1)

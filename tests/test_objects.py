@@ -309,3 +309,30 @@ def test_predictions_are_written_as_labels(tmp_path):
     with pytest.warns(UserWarning, match="no empty masks, so 1 were left out"):
         data = write_yolo([picture], [masked], tmp_path / "set")
     assert load_yolo(data)[1][0].masks.sum((1, 2)).tolist() == [40]
+
+
+@pytest.mark.parametrize("size", [None, (4, 6)])
+def test_masks_as_nested_lists_are_pixels(size):
+    masks = np.random.default_rng(0).integers(0, 2, (2, 4, 6))
+    assert (Instances(masks=masks.tolist(), image_size=size).masks == masks).all()
+
+
+def test_a_split_is_added_in_a_sets_own_form_and_replaces_none(tmp_path):
+    file = yolo_set(
+        tmp_path, "0 .5 .5 .4 .4 .5 .5 -1 -1", "train: images\nnc: 1\nkpt_shape: [2, 2]"
+    )
+    X, y = load_yolo(file)
+    with pytest.raises(FileExistsError, match="already has a split 'train'"):
+        write_yolo(X, y, tmp_path)
+    found = load_yolo(write_yolo(X, y, tmp_path, "val"), "val")[1][0]
+    assert found.keypoints[0, :, 2].tolist() == y[0].keypoints[0, :, 2].tolist() == [2, 0]
+    assert found.keypoints[0, 0, :2].tolist() == [100, 50]
+
+
+def test_a_coco_folder_is_found_without_its_first_picture(tmp_path):
+    content = json.loads((file := coco_file(tmp_path)).read_text())
+    content["images"].insert(0, {**content["images"][0], "id": 0, "file_name": "gone.jpg"})
+    file.write_text(json.dumps(content))
+    (tmp_path / "images").mkdir()
+    Image.new("L", (60, 40)).save(tmp_path / "images" / "a.jpg")
+    assert load_coco(file)[0][1] == str(tmp_path / "images" / "a.jpg")

@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch import nn
 
-from fitvision import load
+from fitvision import Embedder, load
 from helpers import blobs, quick, same_weights, striped
 
 X, y = striped()
@@ -89,3 +89,18 @@ def test_parameters_that_would_not_be_trained_are_reported():
     criterion.temperature = nn.Parameter(torch.ones(()))
     with pytest.warns(UserWarning, match="not trained"):
         quick(criterion=criterion).fit(*blobs())
+
+
+@pytest.mark.parametrize("criterion", [nn.CrossEntropyLoss(), nn.BCEWithLogitsLoss()])
+def test_one_logit_learns_two_classes_under_either_criterion(criterion):
+    rows, labels = blobs(n_classes=2)
+    clf = quick(nn.Linear(5, 1), criterion=criterion, lr=0.1, epochs=8).fit(rows, labels)
+    assert clf.history_[0]["loss"] > 0 and clf.score(rows, labels) > 0.95
+
+
+def test_an_embedder_takes_every_layer_from_a_saved_folder(tmp_path):
+    def net():
+        return nn.Sequential(nn.Linear(5, 4), nn.Linear(4, 3))
+
+    (clf := quick(net).fit(*blobs())).save(tmp_path)
+    assert same_weights(Embedder(net, pretrained=tmp_path).fit(blobs()[0]), clf)

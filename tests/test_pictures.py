@@ -311,3 +311,17 @@ def test_max_time_cuts_the_reading_short(photos, monkeypatch):
     with pytest.warns(UserWarning, match=r"read only \d+ of the 2400"):
         clf = quick(max_time=600, epochs=1).fit(photos[0] * 100, np.tile(photos[1], 100))
     assert 200 < len(reads) < 600 and clf.score(*photos) > 0.9
+
+
+def test_a_subset_that_changes_its_items_is_read_through_them():
+    class Inverted(Subset):
+        def __getitem__(self, index):
+            image, label = super().__getitem__(index)
+            return 255 - image, 2 - label
+
+        def __getitems__(self, indices):
+            return [self[index] for index in indices]
+
+    X, y = striped(6)
+    inputs, labels = from_dataset(Inverted(TensorDataset(*map(torch.tensor, (X, y))), [4, 0]))
+    assert labels.tolist() == [1, 2] and (inputs[0].numpy() == 255 - X[4]).all()

@@ -1,13 +1,18 @@
+import copy
+
 import numpy as np
 import pytest
 import torch
+from sklearn.model_selection import GridSearchCV
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import FunctionTransformer
 from torch import nn
 
-from fitvision import Instances, plotting
+from fitvision import Instances, plotting, precise_bn
 from fitvision.datasets import make_shapes
 from fitvision.plotting import MistakesDisplay, ObjectsDisplay, PrecisionRecallDisplay, draw_objects
 from fitvision.plotting.activation import activation_maps
-from helpers import blobs, finder, quick, seeded
+from helpers import blobs, finder, quick, same_weights, seeded
 
 plt = pytest.importorskip("matplotlib.pyplot")
 
@@ -123,3 +128,18 @@ def test_truth_is_shown_beside_prediction_with_its_curves():
     assert curves.ax_.lines[-1].get_ydata().mean() == pytest.approx(fitted.evaluate(X, y)["AP50"])
     with pytest.raises(TypeError, match="Use ObjectsDisplay"):
         MistakesDisplay.from_estimator(fitted, X, y)
+
+
+def test_every_display_and_precise_bn_reach_into_searches_and_pipelines(images):
+    X, y = images
+    pipeline = make_pipeline(FunctionTransformer(np.invert), quick())
+    search = GridSearchCV(pipeline, {}, cv=2).fit(X, y)
+    inner = search.best_estimator_[-1]
+    assert plotting.HistoryDisplay.from_estimator(search).history == inner.history_
+    for kind, given in (("Mistakes", [y[::-1]]), ("Augmentation", []), ("ActivationMap", [])):
+        draw = getattr(plotting, f"{kind}Display").from_estimator
+        np.testing.assert_array_equal(
+            draw(search, X, *given).images, draw(inner, ~X, *given).images
+        )
+    expected = precise_bn(copy.copy(inner), ~X[:9])
+    assert precise_bn(search, X[:9]) is search and same_weights(inner, expected)

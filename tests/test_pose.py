@@ -150,3 +150,11 @@ def test_nothing_is_flipped_without_a_flip_list():
     with pytest.warns(UserWarning, match="never flipped without flip_idx"):
         fitted = finder(PoseEstimator, epochs=1, flip_idx=None, augment="flip").fit(X, Y)
     assert fitted.augment_ == {}
+
+
+def test_a_loader_without_a_length_is_logged():
+    given, lines = parts(), []
+    given["data_loader"] = (batch for batch in given["data_loader"])
+    optimizer = torch.optim.SGD(given["model"].parameters(), 1e-3)
+    pose.train_pose_one_epoch(**given, optimizer=optimizer, logger=lines.append, log_interval=1)
+    assert " step=1 loss=" in lines[0]

@@ -120,6 +120,7 @@ def test_a_pixel_a_column(text, tmp_path):
         ("f,label\na.jpg,x\n\n,y\n", "line 4: the path is empty"),
         ("f,label\na.jpg,x\nb.jpg,y\nc.jpg,y,z\n", "line 4: 3 cells"),
         ("f,age,sex\na.jpg,3,m\n", "'age', 'sex'.*label="),
+        ("f,id,camera\na.jpg,7,1\nb.jpg,7,2\nc.jpg,8,1\n", "'id', 'camera'.*label="),
         ("f,mask,label\na.jpg,m.png,x\n", "path="),
         ('f,label\na.jpg,"1,234"\n', "line 2.*decimals or thousands"),
         ("f,label\na.jpg,1\nb.jpg,n/a\n", "line 3.*among numbers"),
@@ -168,3 +169,8 @@ def test_a_bad_idx_file_is_named(content, message, tmp_path):
     (tmp_path / "labels").write_bytes(idx(np.zeros(2, np.uint8)))
     with pytest.raises(ValueError, match=f"images.*{message}"):
         load_idx(tmp_path / "images", tmp_path / "labels")
+
+
+def test_a_note_may_run_over_several_lines(tmp_path):
+    text = 'f,label,notes\na.jpg,x,"blurred,\ndark\nand small"\nb.jpg,y,\n'
+    assert read(tmp_path, text)[1].tolist() == ["x", "y"]

@@ -14,7 +14,7 @@ X = np.random.default_rng(0).normal(size=(100, 3))
 @pytest.mark.parametrize("shape", [(-1,), (-1, 1)])
 def test_large_targets_are_learnt_and_keep_their_shape(model, shape):
     y = (1e9 + 50 * X[:, 0]).reshape(shape)
-    reg = quick(model, Regressor, epochs=20, lr=0.03).fit(X, y)
+    reg = quick(model, Regressor, epochs=30, lr=0.05).fit(X, y)
     assert reg.predict(X).shape == y.shape and reg.score(X, y) > 0.97
 
 

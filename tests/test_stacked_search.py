@@ -77,6 +77,15 @@ def test_convolutions_stack_and_a_fold_may_lack_a_class():
     both(quick(), {"lr": [1e-3, 1e-2]}, X.reshape(30, -1)[np.argsort(y)], np.sort(y), cv=KFold(3))
 
 
+def test_folds_of_unequal_size_share_a_stack(monkeypatch):
+    sizes, train = [], stack.train_together
+    monkeypatch.setattr(
+        stack, "train_together", lambda runs, names: sizes.append(len(runs)) or train(runs, names)
+    )
+    both(quick(with_norm, precision="float64"), GRID, *blobs(41), **SCORING)
+    assert sizes == [12]
+
+
 def test_a_diverging_candidate_spoils_no_other():
     grid = {"lr": [1e30, 1e-2, 1e-3]}
     with pytest.warns(FitFailedWarning, match="diverged"), warnings.catch_warnings():

@@ -293,3 +293,12 @@ def test_weights_of_another_network_replace_or_transfer_but_never_silently(monke
     trainer = new("segment").train(data=data_for("segment"), **QUICK, pretrained="a.pt", lr0=1e-9)
     first = (net.body.layers[0].conv.weight for net in (trainer.model_, source))
     torch.testing.assert_close(*first)
+
+
+def test_a_second_run_keeps_both_sides_and_a_reset_forgets_its_file():
+    data, yolo = data_for("detect"), new()
+    yolo.train(data=data, **{**QUICK, "epochs": 1, "imgsz": [32, 64], "amp": "no"})
+    again = {name: value for name, value in QUICK.items() if name != "imgsz"}
+    assert yolo.train(data=data, **again).image_size_ == (32, 64)
+    assert len(yolo.predict(Path("set/images/val").glob("*.png"))) == 3
+    assert yolo.reset().trainer is None and yolo._source == Path("model")

@@ -10,18 +10,12 @@ from pathlib import Path
 from typing import Any
 
 from fitvision._estimators.constraints import Kind, allows, refusal
-from fitvision.datasets.documents import compose_text, plain_yaml
-
-_WORDS = {
-    **dict.fromkeys(("none", "null", "~"), None),
-    **dict.fromkeys(("true", "yes", "on"), True),
-    **dict.fromkeys(("false", "no", "off"), False),
-}
+from fitvision.datasets.documents import YAML_WORDS, compose_text, plain_yaml
 
 
 def _scalars(text: str) -> Iterator[Any]:
-    if (word := text.strip().lower()) in _WORDS:
-        yield _WORDS[word]
+    if (word := text.strip().lower()) in YAML_WORDS:
+        yield YAML_WORDS[word]
     with suppress(ValueError):
         yield int(text)
     with suppress(ValueError):

@@ -30,6 +30,12 @@ TASKS: dict[str, type[Trainable]] = {
     "pose": PoseEstimator,
     "reid": ReIdentifier,
 }
+# The parameters that still apply to a fitted model.
+TO_PREDICT = (
+    *("device", "precision", "batch_size", "memory_limit", "layout", "tta"),
+    *("conf", "iou", "max_detections", "keep_ratio", "metric", "dsr_weight", "shortlist"),
+    *("max_distance", "unknown_label"),
+)
 _TEXT = Kind("text", lambda value: isinstance(value, str) and "\0" not in value)
 _TEXTS = Kind("a list of it", lambda v: isinstance(v, list) and all(map(_TEXT.holds, v)))
 _SWITCH, _COUNT, _AMOUNT = ALLOWED["resume"], ALLOWED["workers"][1:], ALLOWED["margin"]
@@ -131,8 +137,6 @@ class Config:
                 raise refusal(f"The key {spelt!r}", spelt, choices, value)
         else:
             value = coerce(spelt, value, choices)
-            if key == "device" and isinstance(value, str) and value.isdecimal():
-                value = f"cuda:{value}"
             if key in ("model", "pretrained") and isinstance(value, str) and value != "auto":
                 files = [p for p in _candidates(value, setting.folder) if os.path.exists(p)]
                 is_path = key == "pretrained" or value.lower().endswith((".yaml", ".yml"))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,12 +12,12 @@ import numpy as np
 
 from fitvision import datasets
 from fitvision._cli.config import Config
+from fitvision.datasets.folders import SPLIT_NAMES, SPLITS
 from fitvision.datasets.identities import MARKET_SPLITS, PARTIAL_SPLITS, folder_named
 from fitvision.datasets.yolo import Description
 from fitvision.structures import Instances
 
 TABLES = (".csv", ".tsv", ".txt", ".gz")
-_TRAIN, _VALIDATION = ("train", "training"), ("val", "valid", "validation", "test", "testing")
 
 
 @dataclass(frozen=True)
@@ -42,12 +43,16 @@ class DataSet:
 
     train: Reader | None
     held: Reader | None = None
+    test: Reader | None = None
     of_identities: bool = False
 
-    def to_test(self) -> Part:
+    def to_validate(self) -> Part:
         reader = self.held or self.train
         assert reader is not None
         return reader()
+
+    def to_test(self) -> Part:
+        return self.test() if self.test else self.to_validate()
 
 
 def _reader(load: Callable[..., Any], *args: Any, **options: Any) -> Reader:
@@ -68,6 +73,15 @@ def _coco_file(folder: Path) -> Path | None:
     return named[0] if len(named) == 1 else None
 
 
+def _coco(file: Path, images: Path | None) -> tuple[np.ndarray, np.ndarray]:
+    """Read a COCO file. ``images`` may be another split's, and then the usual places are tried."""
+    X, y = datasets.load_coco(file, images)
+    if images is None or any(map(os.path.isfile, X)):
+        return X, y
+    usual = datasets.load_coco(file)
+    return usual if any(map(os.path.isfile, usual[0])) else (X, y)
+
+
 def _columns(names: Any) -> Any:
     if isinstance(names, list):
         return [_columns(name) for name in names]
@@ -76,7 +90,7 @@ def _columns(names: Any) -> Any:
 
 def _is_split(folder: Path) -> bool:
     """Tell a split from a class of that name, such as that of trains."""
-    named = folder.name.lower() in (*_TRAIN, *_VALIDATION) and folder.is_dir()
+    named = folder.name.lower() in SPLIT_NAMES and folder.is_dir()
     return named and any(
         not path.name.startswith(".")
         and (path.is_dir() or path.suffix.lower() in (".json", ".xml"))
@@ -93,8 +107,7 @@ def _one_split(path: Path, config: Config) -> Reader:
         flat = config.get("task") == "reid" and any(path.glob("*_c[0-9]*.*"))
         return _reader(datasets.load_market if flat else datasets.load_image_folder, path)
     if path.suffix.lower() == ".json":
-        images = next(iter(config.paths("images")), None)
-        return _reader(datasets.load_coco, path, images)
+        return _reader(_coco, path, next(iter(config.paths("images")), None))
     if path.suffix.lower() in TABLES:
         columns = {key: _columns(config.get(key)) for key in ("label", "path")}
         forms = {"as_text": config.get("as_text", False), "image_shape": config.get("image_shape")}
@@ -105,24 +118,29 @@ def _one_split(path: Path, config: Config) -> Reader:
     )
 
 
+def _of_splits(splits: dict[str, Reader]) -> DataSet:
+    train, held, test = (
+        next((splits[name] for name in SPLITS[role] if name in splits), None)
+        for role in ("train", "val", "test")
+    )
+    return DataSet(train, held, test)
+
+
 def recognise(path: Path, config: Config) -> DataSet:
     """Find the layout of a file or a folder, reading no sample."""
     file = path / "data.yaml" if path.is_dir() else path
     if file.is_file() and file.suffix.lower() in (".yaml", ".yml"):
         named = Description.read(file).content
-        held = next((name for name in ("val", "valid", "test") if named.get(name)), None)
-        return DataSet(
-            _reader(datasets.load_yolo, file),
-            _reader(datasets.load_yolo, file, held) if held else None,
-        )
+        listed = ["train", *(name for name in ("val", "valid", "test") if named.get(name))]
+        return _of_splits({name: _reader(datasets.load_yolo, file, name) for name in listed})
     if not path.is_dir():
         return DataSet(_one_split(path, config))
     trains = folder_named(path, MARKET_SPLITS["train"])
     if (tests := folder_named(path, MARKET_SPLITS["gallery"])) or trains:
         train = _reader(datasets.load_market, path) if trains else None
-        return DataSet(train, _search(datasets.load_market, path) if tests else None, True)
+        return DataSet(train, _search(datasets.load_market, path) if tests else None, None, True)
     if all(folder_named(path, *names) for names in PARTIAL_SPLITS.values()):
-        return DataSet(None, _search(datasets.load_partial_reid, path), True)
+        return DataSet(None, _search(datasets.load_partial_reid, path), of_identities=True)
     splits = {
         file.stem: _reader(datasets.load_voc, path, file.stem)
         for file in path.glob("ImageSets/Main/*.txt")
@@ -130,10 +148,7 @@ def recognise(path: Path, config: Config) -> DataSet:
     splits = splits or {
         f.name.lower(): _one_split(f, config) for f in path.iterdir() if _is_split(f)
     }
-    train = next((splits[name] for name in _TRAIN if name in splits), None)
-    if train is None:
-        return DataSet(_one_split(path, config))
-    return DataSet(train, next((splits[name] for name in _VALIDATION if name in splits), None))
+    return found if (found := _of_splits(splits)).train else DataSet(_one_split(path, config))
 
 
 def task_of(found: DataSet, y: np.ndarray) -> str:

@@ -1,58 +1,28 @@
-"""The files of an ``output_dir`` beside its model, and tables for spreadsheets and terminals."""
+"""The files of an ``output_dir`` beside its model, and the table of scores."""
 
 from __future__ import annotations
 
-import csv
 import datetime
 import json
 import math
-import re
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from numbers import Real
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from fitvision._utils.csv_writing import write_history
+from fitvision._utils.files import replace_file
 from fitvision._utils.messages import optional_import
 from fitvision.checkpoint import folder, rotation
-from fitvision.checkpoint.journal import replace_file
 from fitvision.datasets.documents import write_yaml
 from fitvision.engine.callbacks import Callback
 from fitvision.engine.loop import Run
 
 CONFIG, LOG, HISTORY, METRICS = "config.yaml", "log.txt", "history.csv", "metrics.json"
 GIVEN_CONFIG = "config.given.yaml"
-_NUMBER = re.compile(r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?")
-_STARTS_FORMULA = re.compile(r"[\t\r\n]|\s*[=+\-@＝＋－＠]")
-
-
-def cell(value: Any) -> Any:
-    """Keep a number a number, and keep text from starting a formula with an apostrophe."""
-    value = value.item() if isinstance(value, np.generic) else value
-    if isinstance(value, Real):
-        return float(f"{value:.8g}") if isinstance(value, float) else value
-    text = "" if value is None else str(value)
-    return f"'{text}" if _STARTS_FORMULA.match(text) and not _NUMBER.fullmatch(text) else text
-
-
-def write_csv(path: Path, header: Sequence[Any], rows: Iterable[Sequence[Any]]) -> None:
-    """Write a table atomically. All text is quoted, so no locale's separator splits it."""
-
-    def write(file: Path) -> None:
-        with open(file, "w", encoding="utf-8", errors="backslashreplace", newline="") as stream:
-            writer = csv.writer(stream, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
-            stream.write(",".join(_heading(name) for name in header) + "\n")
-            writer.writerows(map(cell, row) for row in rows)
-
-    replace_file(path, write)
-
-
-def _heading(name: Any) -> str:
-    text = str(cell(name))
-    return text if re.fullmatch(r"\w+", text) else '"' + text.replace('"', '""') + '"'
 
 
 def _for_json(value: Any) -> Any:
@@ -110,10 +80,6 @@ class Outputs:
         print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
         self.log("\n" * ("\n" in text) + text)
 
-    def write_history(self, history: Sequence[Mapping[str, Any]]) -> None:
-        names = list(dict.fromkeys(name for row in history for name in row))
-        write_csv(self.root / HISTORY, names, ([row.get(n) for n in names] for row in history))
-
     def write_metrics(self, metrics: Mapping[str, Any]) -> None:
         text = json.dumps(_for_json(metrics), indent=1) + "\n"
         replace_file(self.root / METRICS, lambda file: file.write_text(text, "utf-8"))
@@ -148,7 +114,7 @@ class Recorder(Callback):
         if run.rank:
             return
         row = run.history[-1]
-        self.outputs.write_history(run.history)
+        write_history(self.outputs.root / HISTORY, run.history)
         self.outputs.log(", ".join(f"{name} {value:.6g}" for name, value in row.items()))
         for name in row.keys() - {"epoch"} if self._board else ():
             self._board.add_scalar(name, row[name], run.epoch)

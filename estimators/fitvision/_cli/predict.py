@@ -11,15 +11,13 @@ from typing import Any
 import numpy as np
 
 from fitvision._cli import settings
-from fitvision._cli.config import Config
+from fitvision._cli.config import TO_PREDICT, Config
 from fitvision._cli.data import TABLES
-from fitvision._cli.outputs import write_csv
-from fitvision._cli.train import TO_PREDICT
-from fitvision._estimators.base import Estimator
 from fitvision._estimators.objects import ObjectEstimator
 from fitvision._loading import load
+from fitvision._utils.csv_writing import write_csv
+from fitvision._utils.files import replace_file
 from fitvision._utils.messages import unknown
-from fitvision.checkpoint.journal import replace_file
 from fitvision.datasets import write_coco
 from fitvision.datasets.csv_files import load_inputs
 from fitvision.datasets.decoding import SUFFIXES
@@ -74,6 +72,15 @@ def _of_samples(estimator: Any, X: np.ndarray) -> tuple[list[str], list[np.ndarr
     return [f"{stem}{index}" for index in range(values.shape[1])], list(values.T)
 
 
+def _captions(header: list[str], columns: list[np.ndarray]) -> Iterator[Any]:
+    """Word each sample's result: its label, the labels that it has, or all its values."""
+    for row in zip(*columns, strict=True):
+        if header[0] == "label0":
+            yield ", ".join(np.flatnonzero(row).astype(str)) or "none"
+        else:
+            yield ", ".join(f"{value:.4g}" for value in row) if header[0] == "value0" else row[0]
+
+
 def _check_output(output: Path, X: np.ndarray, inputs: Sequence[str], estimator: Any) -> str:
     """Name the kind of output, and refuse one that cannot be made or would replace an input."""
     suffix, files = output.suffix.lower(), X.tolist() if X.dtype == object else []
@@ -86,6 +93,8 @@ def _check_output(output: Path, X: np.ndarray, inputs: Sequence[str], estimator:
         raise ValueError(
             f"COCO JSON holds objects, and this is a {type(estimator).__name__}. Use .csv."
         )
+    if kind != "csv" and not hasattr(estimator, "predict"):
+        raise ValueError("An Embedder's features cannot be drawn. Use a .csv.")
     if kind != "csv" and not files:
         raise ValueError(f"{output} needs picture files as its inputs. Use a .csv.")
     if kind == "picture" and len(files) > 1:
@@ -105,10 +114,6 @@ def predict(args: argparse.Namespace) -> None:
     for key in changes.keys() - set(TO_PREDICT):
         raise ValueError(f"--set: {unknown('parameter of prediction', key, TO_PREDICT)}")
     estimator, output = load(args.model_dir, **changes), Path(args.output).expanduser()
-    if not isinstance(estimator, Estimator):
-        raise ValueError(
-            f"{args.model_dir} holds a {type(estimator).__name__}. Run it from Python."
-        )
     X = _inputs(args.inputs, estimator.input_shape_)
     kind = _check_output(output, X, args.inputs, estimator)
     first, names = ("path", X.tolist()) if X.dtype == object else ("row", range(len(X)))
@@ -117,13 +122,13 @@ def predict(args: argparse.Namespace) -> None:
         header, rows = _of_objects(names, results, len(estimator._sigmas()))
     else:
         header, columns = _of_samples(estimator, X)
-        results, rows = columns[0], zip(names, *columns, strict=True)
+        results, rows = _captions(header, columns), zip(names, *columns, strict=True)
     if kind == "csv":
         write_csv(output, [first, *header], rows)
     elif isinstance(estimator, ObjectEstimator) and kind == "json":
         write_coco(X, results, output, classes=estimator.classes_.tolist())
     elif kind == "picture":
-        replace_file(output, drawn(X[0], results[0]).save)
+        replace_file(output, drawn(X[0], next(iter(results))).save)
     else:
         save_drawings(output, X.tolist(), results)
     print(f"Wrote the results for {len(X)} inputs to {output}")

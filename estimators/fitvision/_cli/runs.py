@@ -50,6 +50,10 @@ def configuration(args: argparse.Namespace) -> Config:
         config.values["random_state"] = earlier.get("random_state", 0)
     if args.eval_only and config.get("data") != earlier.get("data"):  # none of it was trained on
         config.values["val_data"] = asked.get("val_data", config.get("data"))
+    elif args.eval_only and recorded:  # another split would score samples that were trained on
+        for key in ("random_state", "validation_fraction"):
+            config.values.pop(key, None)
+            config.values.update({key: earlier.values[key]} if key in earlier.values else {})
     if rotation.Checkpoints(file.parent).exist() and config.values.keys() & IN_STEPS:
         if args.resume and any(
             asked.sources[k].folder is None for k in {*IN_STEPS, "schedule"} & asked.values.keys()

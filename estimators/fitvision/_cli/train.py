@@ -14,25 +14,20 @@ import numpy as np
 import torch
 
 from fitvision._cli import data, evaluation, runs
-from fitvision._cli.config import IN_STEPS, TASKS, Config
+from fitvision._cli.config import IN_STEPS, TASKS, TO_PREDICT, Config
 from fitvision._cli.data import Part
-from fitvision._cli.outputs import Outputs, Recorder
+from fitvision._cli.outputs import HISTORY, Outputs, Recorder
 from fitvision._estimators.blueprints import is_file
+from fitvision._estimators.trainable import DETACHED
 from fitvision._loading import load
+from fitvision._utils.csv_writing import write_history
 from fitvision._utils.messages import optional_import
 from fitvision._utils.seeds import draw_seed
 from fitvision.checkpoint import rotation
 from fitvision.engine import launching
-from fitvision.engine.launching import Machines
+from fitvision.engine.meeting import Machines
 
 _HELD_OUT = 0.2
-_DETACHED = {"callbacks": None, "checkpoint_dir": None, "resume": False}
-# The parameters that still apply to a fitted model.
-TO_PREDICT = (
-    *("device", "precision", "batch_size", "memory_limit", "layout", "tta"),
-    *("conf", "iou", "max_detections", "keep_ratio", "metric", "dsr_weight", "shortlist"),
-    *("max_distance", "unknown_label"),
-)
 
 
 def _devices(args: argparse.Namespace, device: Any) -> Any:
@@ -69,7 +64,7 @@ def _split(
 ) -> tuple[Part | None, Part | None]:
     """Give the training and the validation samples. Without the latter, hold some out."""
     for path in config.paths("val_data"):
-        return train, data.recognise(path, config).to_test()
+        return train, data.recognise(path, config).to_validate()
     fraction = config.values.get("validation_fraction", _HELD_OUT)
     if found.held is not None or not fraction:
         return train, found.held() if found.held else None
@@ -92,13 +87,12 @@ def _evaluate(args: argparse.Namespace, config: Config, outputs: Outputs) -> Non
             "another output_dir, or to score that model, `weights=` with no value."
         )
     estimator = load(source, device="cpu")
-    estimator.on_error = config.get("on_error", getattr(estimator, "on_error", "raise"))
     task = next((name for name, kind in TASKS.items() if type(estimator) is kind), None)
     if task is None or config.get("task", task) != task:
         raise config.problem(
             "task", f"{source} holds a {type(estimator).__name__}, which is not for this task."
         )
-    config.values["task"] = task
+    config.values["task"], estimator.on_error = task, config.get("on_error", estimator.on_error)
     parameters = {**config.parameters(task), "device": _devices(args, config.get("device", "auto"))}
     estimator.set_params(**{k: v for k, v in parameters.items() if k in TO_PREDICT})
     sets, key = evaluation.named_sets(config), "val_data" if config.get("val_data") else "data"
@@ -169,8 +163,8 @@ def _train(args: argparse.Namespace, config: Config, outputs: Outputs, leads: bo
     estimator.fit(train.X, train.y, **each_epoch)
     if leads:
         outputs.open()
-        estimator.set_params(**_DETACHED, device=device).save(outputs.root)
-        outputs.write_history(estimator.history_)
+        estimator.set_params(**DETACHED, device=device).save(outputs.root)
+        write_history(outputs.root / HISTORY, estimator.history_)
         evaluation.report(estimator, sets, config, outputs)
         outputs.say(f"Saved in {outputs.root}")
 

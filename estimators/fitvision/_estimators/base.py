@@ -25,7 +25,7 @@ from fitvision.datasets.loading import conform, refuse_single_image
 from fitvision.datasets.pictures import Survey
 from fitvision.datasets.samples import Samples, as_samples
 from fitvision.datasets.spec import InputSpec
-from fitvision.engine.runtime import Runtime, resolve_device
+from fitvision.engine.runtime import resolve_device
 from fitvision.nets import BuiltIn
 
 PathLike = str | os.PathLike[str]
@@ -40,7 +40,7 @@ class Estimator(BaseEstimator):
     image_size: int | tuple[int, int] | str | None = "auto"
     layout: str = "auto"
     batch_size: int | str = "auto"
-    device: str | torch.device | Sequence[int | str | torch.device] = "auto"
+    device: int | str | torch.device | Sequence[int | str | torch.device] = "auto"
     precision: str = "auto"
     random_state: int | np.random.RandomState | None = None
 
@@ -127,13 +127,15 @@ class Estimator(BaseEstimator):
         batch_size = None if isinstance(self.batch_size, str) else int(self.batch_size)
         return inference.batches(self.model_, samples, spec or self._spec, runtime, batch_size)
 
-    def _run(self, X: Any, step: Callable[[nn.Module, Runtime, Tensor], Tensor]) -> Tensor:
+    def _run(self, X: Any, step: inference.Step) -> Tensor:
         """Apply ``step`` to X in batches."""
         return self._run_on(self._checked_to_predict(X), step)
 
-    def _run_on(
-        self, samples: Samples, step: Callable[[nn.Module, Runtime, Tensor], Tensor]
-    ) -> Tensor:
+    def _run_on(self, samples: Samples, step: inference.Step) -> Tensor:
+        if isinstance(samples, np.ndarray) and len(samples) == 1:
+            device = resolve_device(self.device)
+            runtime = inference.runtime_for(self.model_, device, self.precision)
+            return inference.of_one(step, self.model_, runtime, samples, self._spec)
         return inference.joined(step, self._batches(samples), len(samples))
 
     def _decoder(self) -> Callable[[nn.Module, Tensor], Any]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
@@ -29,8 +29,9 @@ from fitvision.nets import (
     descriptions,
     small,
     weight_files,
+    yunet,
 )
-from fitvision.nets.built_in import GRAPH, OWN_BACKBONE, OWN_NAMES
+from fitvision.nets.built_in import GRAPH, OWN_BACKBONE, OWN_NAMES, renamed_for
 from fitvision.nets.stages import head_of
 
 
@@ -92,7 +93,7 @@ class Blueprint:
             head = next(name for name, module in net.named_modules() if module is head_of(net))
             names = {*net.state_dict(), *self.weights} if self.new_head and head else ()
             leave = [name for name in names if name.startswith(f"{head}.")]
-            copy_matching(self.weights, net, self.source, leave)
+            copy_matching(renamed_for(net, self.weights), net, self.source, leave)
         if isinstance(net, BuiltIn) and self.weights is not None:
             for parameter in net.head.parameters():  # so that its first gradients harm nothing
                 nn.init.zeros_(parameter)
@@ -107,7 +108,7 @@ class BackboneBlueprint(Blueprint):
         """Build the network, with the weights if they are a backbone's."""
         if isinstance(self.model, str):
             return self.built_in(n_outputs)
-        own = own_module(self.model, self.shape, n_outputs)
+        own = own_module(self.model, self.shape, n_outputs).to("cpu", torch.float32)  # as probed
         if self.weights is not None and not self.whole:
             copy_matching(self.weights, own, self.source)
         return build(Architecture(OWN_BACKBONE, self.shape, n_outputs, self.options), backbone=own)
@@ -228,9 +229,15 @@ def _from_file(
         )
     if automatic:
         raise ValueError(f"{path} does not name its architecture. Set model as well.")
-    whole = not isinstance(model, str) or model in (*OWN_NAMES, GRAPH) or "scale.mean" in weights
+    whole = not isinstance(model, str) or is_whole(model, weights)
     options = small.options_of(weights) if isinstance(model, str) and model == "cnn" else {}
     return Blueprint(model, shape_for(model), weights, path, whole, path.is_dir(), options=options)
+
+
+def is_whole(model: Any, weights: Mapping[str, Tensor]) -> bool:
+    """Tell whether a file's weights are for all of a built-in network, not for its backbone."""
+    has_no_backbone = isinstance(model, str) and model in (*OWN_NAMES, GRAPH, *yunet.NAMES)
+    return has_no_backbone or "scale.mean" in weights
 
 
 def is_file(pretrained: Any) -> bool:
@@ -293,7 +300,9 @@ def draw_up(
     if survey.opaque and isinstance(model, str):
         survey = replace(survey, shape=(3, *survey.shape[1:]))
     if is_file(pretrained):
-        return _from_file(model, Path(pretrained).expanduser(), shape_for, image_size)
+        found = _from_file(model, Path(pretrained).expanduser(), shape_for, image_size)
+        # A module that is not trained further needs its last layer too.
+        return found if trains or isinstance(model, str) else replace(found, new_head=False)
     pretrained = None if pretrained == "auto" else pretrained
     if not isinstance(model, str):
         return Blueprint(model, shape_for(model))

@@ -12,7 +12,7 @@ from sklearn.utils import Tags, column_or_1d
 from sklearn.utils.class_weight import compute_sample_weight
 from sklearn.utils.multiclass import check_classification_targets
 
-from fitvision._estimators import identity
+from fitvision._estimators import run_facts
 from fitvision._estimators.supervised import Supervised
 from fitvision._estimators.targets import as_targets, as_weights, refuse_mixed_labels
 from fitvision._utils.messages import first_few
@@ -250,7 +250,7 @@ class Classifier(ClassifierMixin, Supervised):
         return np.unique(y, return_inverse=True)[1] if y.ndim == 1 else None
 
     def _describe_targets(self, y: np.ndarray) -> dict[str, Any]:
-        return identity.of_classes(np.unique(y) if y.ndim == 1 else np.arange(y.shape[1]))
+        return run_facts.of_classes(np.unique(y) if y.ndim == 1 else np.arange(y.shape[1]))
 
     def _n_outputs(self) -> int:
         return len(self.classes_)

@@ -121,8 +121,9 @@ ALLOWED: dict[str, tuple[Kind | str | None, ...]] = {
     "warm_start": (_BOOL,),
     "device": (
         _instance("a device or its name", str, torch.device),
+        Kind("a GPU's number", _whole(0).holds),
         Kind(
-            "a list of those or of GPUs' numbers",
+            "a list of those",
             lambda v: (
                 isinstance(v, list | tuple)
                 and len(v) > 0

@@ -114,6 +114,7 @@ class Embedder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
             self._adopt(spec, seen)
             self.precision_ = resolve_precision(self.precision, device, heavy=False)
             to = Placement(device, torch.float64 if self.precision == "float64" else torch.float32)
+            self.device_, self.pretrained_ = str(device), blueprint.weights is not None
             self.seed_ = draw_seed(self.random_state)
             with seeded(derive(self.seed_, "network"), device):
                 model = blueprint.build(0).to(device, to.dtype).eval()

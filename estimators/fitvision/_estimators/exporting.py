@@ -13,8 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fitvision._utils.files import replace_file
 from fitvision._utils.messages import optional_import
-from fitvision.checkpoint.journal import replace_file
 
 SUFFIXES = (".onnx", ".pt2")
 METADATA = "fitvision.json"

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from fitvision._estimators import identity
+from fitvision._estimators import digests
 from fitvision._estimators.targets import as_weights
 from fitvision._utils.seeds import derive
 from fitvision.datasets.batches import Examples
@@ -120,7 +120,7 @@ class FitData:
         validation, hashes = None, {"X": loaded.digest, "X_val": None}
         transform = estimator._transform_to_predict()
         if held_rows is not None and transform is vars(estimator).get("transform"):
-            validation = everything.only(held_rows)
+            validation = replace(everything, rows=held_rows, weights=None)
         elif held_rows is not None:
             held = Labelled(given.samples[held_rows], given.y[held_rows], None)
         if held is not None:
@@ -137,7 +137,7 @@ def label_hashes(given: Labelled, held: Labelled | None) -> dict[str, Any]:
     """Describe the arguments as far as that needs no picture to be read."""
     return {
         "the number of samples": len(given.y),
-        "y": identity.digest(given.y),
-        "sample_weight": identity.digest(given.weights),
-        "y_val": None if held is None else identity.digest(held.y),
+        "y": digests.digest(given.y),
+        "sample_weight": digests.digest(given.weights),
+        "y_val": None if held is None else digests.digest(held.y),
     }

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from fitvision._estimators import blueprints, identity, persistence, probing, recipes
+from fitvision._estimators import blueprints, digests, persistence, probing, recipes
 from fitvision._estimators.fit_data import FitData, Labelled, label_hashes
 from fitvision._estimators.resuming import RunRecord
 from fitvision._estimators.training import Training
@@ -131,7 +131,7 @@ class Fit(ABC):
     def _check_team(self, given: Labelled, held: Labelled | None) -> None:
         if self.team.size > 1:
             own = {**label_hashes(given, held), **self.data.hashes}
-            own["the readable samples"] = identity.digest(self.data.readable)
+            own["the readable samples"] = digests.digest(self.data.readable)
             facts = self.team.gather(own)
             if odd := [name for name in own if any(other[name] != own[name] for other in facts)]:
                 raise ValueError(
@@ -146,7 +146,7 @@ class Fit(ABC):
 
     def _survey(self, given: Labelled) -> Survey:
         seen = survey(given.samples)
-        columns = identity.digest(getattr(self.estimator, "feature_names_in_", None))
+        columns = digests.digest(getattr(self.estimator, "feature_names_in_", None))
         self.record.confirm({"the shape of a sample": str(seen.shape), "the column names": columns})
         return seen
 

@@ -1,4 +1,4 @@
-"""Describing pictures for a search: whole ones at the input size, partial ones in proportion."""
+"""The pictures that a ReIdentifier searches: describing them, and keeping the descriptions."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ import numpy as np
 import torch
 
 from fitvision._estimators import inference
+from fitvision._utils.messages import warn
 from fitvision.datasets.loading import conform
 from fitvision.datasets.samples import Samples, sizes_of
 from fitvision.metrics.distances import Descriptors
@@ -25,6 +26,8 @@ if TYPE_CHECKING:
 
 _WHOLE = 0.7  # of a side; with more of it, a picture counts as whole and is stretched
 _CELL = 16  # pixels
+_SMALL_PARTS = 256 << 20  # bytes; local features up to this size are kept in memory unasked
+ARRAYS = ("gallery_embeddings_", "gallery_parts_")
 
 
 def _part_of(side: int, share: float) -> int:
@@ -50,7 +53,7 @@ def _zeros(shape: tuple[int, ...], memory_limit: float) -> np.ndarray:
 
 
 @torch.no_grad()
-def parts_shape(model: Any) -> tuple[int, int]:
+def _parts_shape(model: Any) -> tuple[int, int]:
     """Count the local vectors of a whole picture, and their values."""
     count, width = model.head.parts(model.embed(model.example()))[0].shape[1:]
     return count, width
@@ -66,7 +69,7 @@ def describe(estimator: ReIdentifier, samples: Samples, name: str, *, parts: boo
             groups[size_for(picture, estimator)].append(row)
     embeddings, vectors, weights = np.empty((n, model.n_features), np.float32), None, None
     if parts:
-        shape = (n, *parts_shape(model))
+        shape = (n, *_parts_shape(model))
         vectors = _zeros(shape, estimator.memory_limit * 2**20)
         weights = np.zeros(shape[:2], np.float32)
     for size, members in (groups or {spec.size: list(range(n))}).items():
@@ -85,3 +88,48 @@ def describe(estimator: ReIdentifier, samples: Samples, name: str, *, parts: boo
     if (broken := np.isnan(embeddings).any(1)).any():
         raise inference.not_a_number(int(broken.argmax()))
     return Descriptors(embeddings, vectors, weights)
+
+
+def _saves_parts(estimator: ReIdentifier) -> bool:
+    asked = estimator.save_local_features
+    return estimator.metric == "dsr" if isinstance(asked, str) else bool(asked)
+
+
+def enrol(estimator: ReIdentifier, samples: Samples, y: np.ndarray) -> None:
+    """Make these checked samples the estimator's gallery."""
+    size = 2 * len(samples) * math.prod(_parts_shape(estimator.model_))
+    wanted = estimator.metric == "dsr" or _saves_parts(estimator) or size <= _SMALL_PARTS
+    found = describe(estimator, samples, "X", parts=wanted)
+    estimator.gallery_embeddings_, estimator.gallery_parts_ = found.embeddings, found.parts
+    estimator.gallery_labels_ = y.copy()
+
+
+def drop(estimator: ReIdentifier) -> None:
+    """Forget the gallery, which new weights would outdate."""
+    for name in (*ARRAYS, "gallery_labels_"):
+        estimator.__dict__.pop(name, None)
+
+
+def enrolled(estimator: ReIdentifier) -> Descriptors:
+    """Give the gallery, with all that the estimator's metric needs."""
+    if not hasattr(estimator, "gallery_labels_"):
+        raise ValueError(
+            "There is no gallery, as this is a checkpoint from before the end of its run. "
+            "Enrol pictures with set_gallery(X, y)."
+        )
+    parts = getattr(estimator, "gallery_parts_", None)
+    if estimator.metric == "dsr" and parts is None:
+        raise ValueError(
+            "metric='dsr' needs the gallery's local features, which were not kept. Call "
+            "set_gallery(X, y) again; with this metric they are kept, and saved."
+        )
+    return Descriptors(estimator.gallery_embeddings_, parts)
+
+
+def to_save(estimator: ReIdentifier) -> dict[str, np.ndarray]:
+    """Give the arrays of ``gallery.pth``."""
+    names, own = ARRAYS[: 1 + _saves_parts(estimator)], vars(estimator)
+    arrays = {name: own[name] for name in names if own.get(name) is not None}
+    if 0 < len(arrays) < len(names):
+        warn("The gallery's local features were not kept. Call set_gallery again to save them.")
+    return arrays

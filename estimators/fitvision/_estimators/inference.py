@@ -27,6 +27,7 @@ from fitvision.nets.object_nets import ObjectNet
 from fitvision.tasks.outputs import as_matrix
 
 FUSE_FROM = 32  # samples; for fewer, making the fused copy takes longer than it saves
+Step = Callable[[nn.Module, Runtime, Tensor], Tensor]
 Batches = Generator[tuple[nn.Module, Runtime, Tensor], None, None]
 
 
@@ -54,17 +55,15 @@ def _prepared(
     weight = model.scale.mean if isinstance(model, BuiltIn) else next(model.parameters(), x)
     if model.training or (weight.device, weight.dtype) != (runtime.device, runtime.dtype):
         model = runtime.place(copied(model)).eval()
-    example = x[:1]
+    side = None  # of an example that is enough to check the fusion
     if isinstance(model, ObjectNet) and model.architecture.name != OWN_BACKBONE:
         runtime = replace(runtime, channels_last=True)  # which pays even for one picture
-        example = (
-            example[..., : model.multiple, : model.multiple] if model.takes_any_size else example
-        )
+        side = model.multiple if model.takes_any_size else None
     for channels_last in (True, False) if tune else ():
         fast = Runtime(runtime.device, runtime.precision, channels_last)
         # A user's forward may call .view, or read an attribute of a layer that fusion removes.
         with suppress(Exception), torch.no_grad():
-            fused = fast.place(fuse_model(copied(model), runtime.arrange(example)))
+            fused = fast.place(fuse_model(copied(model), runtime.arrange(x[:1, :, :side, :side])))
             if not isinstance(model, BuiltIn):
                 found = as_matrix(fast.forward(fused, x[:2]))
                 expected = as_matrix(runtime.forward(model, x[:2]))
@@ -96,8 +95,15 @@ def not_a_number(row: int) -> ValueError:
     )
 
 
+def _checked(results: Tensor) -> Tensor:
+    results = results.cpu()
+    if np.count_nonzero(broken := np.isnan(results.numpy())):
+        raise not_a_number(int(np.argwhere(broken)[0, 0]))
+    return results
+
+
 @torch.no_grad()
-def joined(step: Callable[[nn.Module, Runtime, Tensor], Tensor], given: Batches, n: int) -> Tensor:
+def joined(step: Step, given: Batches, n: int) -> Tensor:
     """Apply ``step`` to every batch, and join its ``n`` results on the CPU."""
     results, done = None, 0
     with closing(given):
@@ -111,7 +117,15 @@ def joined(step: Callable[[nn.Module, Runtime, Tensor], Tensor], given: Batches,
             results[done : done + len(x)] = result
             done += len(x)
     assert results is not None
-    results = results.cpu()
-    if np.isnan(values := results.numpy()).any():
-        raise not_a_number(int(np.argwhere(np.isnan(values))[0, 0]))
-    return results
+    return _checked(results)
+
+
+def of_one(
+    step: Step, model: nn.Module, runtime: Runtime, sample: np.ndarray, spec: InputSpec
+) -> Tensor:
+    """Do the same for an array of one sample, where batching would rival a small network's time."""
+    dtype = np.float64 if runtime.precision == "float64" else np.float32
+    x = torch.from_numpy(np.divide(sample, spec.divisor_for(sample), dtype=dtype, order="C"))
+    x = x if runtime.device.type == "cpu" else x.to(runtime.device)
+    with torch.no_grad():
+        return _checked(step(*_prepared(model, runtime, x, tune=False), x))

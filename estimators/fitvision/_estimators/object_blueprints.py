@@ -15,8 +15,9 @@ from fitvision._estimators.blueprints import BackboneBlueprint
 from fitvision._utils.messages import unknown
 from fitvision.checkpoint.matching import copy_matching
 from fitvision.datasets.pictures import Survey
+from fitvision.metrics.similarity import box_areas
 from fitvision.nets import Architecture, backbones, descriptions, weight_files, yunet
-from fitvision.nets.built_in import GRAPH, OWN_BACKBONE
+from fitvision.nets.built_in import GRAPH, OWN_BACKBONE, renamed_for
 from fitvision.nets.object_nets import TASKS, ObjectNet
 from fitvision.nets.weight_files import WeightFile
 
@@ -37,7 +38,7 @@ class ObjectBlueprint(BackboneBlueprint):
 
     def _transfer(self, net: Any, classes: list[Any]) -> None:
         assert self.weights is not None
-        own, given = net.state_dict(), self.weights
+        own, given = net.state_dict(), renamed_for(net, self.weights)
         last = [list(branch.modules())[-1] for branch in net.head.classes]
         last += [branch[0] for branch in net.head.classes if self.model in yunet.NAMES]
         by_class = [
@@ -63,10 +64,7 @@ class ObjectBlueprint(BackboneBlueprint):
 def _automatic_size(y: np.ndarray, shape: tuple[int, ...]) -> tuple[float, float]:
     """Shrink the typical picture as far as its small objects allow, within bounds."""
     side = math.sqrt(shape[1] * shape[2])
-    shares = [
-        np.sqrt((found.boxes[:, 2:] - found.boxes[:, :2]).prod(1) / math.prod(found.image_size))
-        for found in y
-    ]
+    shares = [np.sqrt(box_areas(found.boxes) / math.prod(found.image_size)) for found in y]
     small = np.quantile(np.concatenate(shares), 0.05)
     wanted = min(max(_SMALL_OBJECT / max(small, 1e-9), _LEAST_SIDE), _MOST_SIDE, max(side, 64))
     return shape[1] * wanted / side, shape[2] * wanted / side
@@ -78,9 +76,7 @@ def _size(image_size: Any, y: np.ndarray, shape: tuple[int, ...], multiple: int)
         # The longer side is rounded, and the shorter one gets room to follow.
         zoom = multiple * max(round(max(wanted) / multiple), 1) / max(wanted)
         image_size = [round(side * zoom) for side in wanted]
-    elif image_size is None:
-        image_size = shape[1:]
-    sides = image_size if isinstance(image_size, tuple | list) else (image_size,) * 2
+    sides = blueprints.given_size(None, image_size, shape)
     return [multiple * max(math.ceil(side / multiple), 1) for side in sides]
 
 
@@ -162,7 +158,6 @@ def draw_up(
     )
     from_timm = isinstance(model, str) and model not in (GRAPH, *yunet.NAMES)
     if start is not None:
-        whole = "scale.mean" in start.weights or (isinstance(model, str) and not from_timm)
-        known = start.classes or []
+        whole, known = blueprints.is_whole(model, start.weights), start.classes or []
         return replace(blueprint, weights=start.weights, source=source, whole=whole, known=known)
     return blueprint.published(pretrained) if from_timm else blueprint

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from fitvision._estimators.identity import digest
+from fitvision._estimators.digests import digest
 from fitvision._estimators.targets import check_count
 from fitvision._utils.messages import first_few
 from fitvision._utils.seeds import generators_restored, seeded
@@ -49,8 +49,7 @@ def checked_objects(y: Any, samples: Samples, names: tuple[str, str], needs: str
 
 
 def _check_fields(found: Instances, where: str, needs: str) -> None:
-    field = {"masks": found._shapes, "keypoints": found.keypoints}.get(needs, ())
-    if len(found) and field is None:
+    if len(found) and needs not in found:
         raise ValueError(f"{where} has no {needs}. Give each object its own, or use a Detector.")
     if any(label is None or label != label for label in found.labels.tolist()):
         raise ValueError(f"{where} has a label that is None or NaN. Name it, or drop the object.")

@@ -14,7 +14,7 @@ import torch
 from sklearn.utils import Tags
 from torch import Tensor, nn
 
-from fitvision._estimators import identity, inference
+from fitvision._estimators import inference, run_facts
 from fitvision._estimators.object_fitting import ObjectFit
 from fitvision._estimators.object_targets import checked_objects, classes_in
 from fitvision._estimators.trainable import Trainable
@@ -283,7 +283,7 @@ class ObjectEstimator(Trainable):
         return np.array([not len(found) for found in y], int)
 
     def _describe_targets(self, y: np.ndarray) -> dict[str, Any]:
-        return identity.of_classes(classes_in(y))
+        return run_facts.of_classes(classes_in(y))
 
     def _n_outputs(self) -> int:
         return len(self.classes_)

@@ -12,11 +12,11 @@ from torch.nn.modules.lazy import LazyModuleMixin
 from fitvision._estimators.blueprints import own_module
 from fitvision._estimators.constraints import require
 from fitvision._estimators.probing import first_outputs
-from fitvision._utils.messages import unknown, warn
+from fitvision._utils.messages import unknown
 from fitvision._utils.modules import copied
 from fitvision._utils.seeds import derive, generators_restored, seeded
 from fitvision.checkpoint import CheckpointError, codec, folder, tensors
-from fitvision.engine.runtime import resolve_device
+from fitvision.engine.runtime import available, resolve_device
 from fitvision.nets import Architecture, BuiltIn, build
 from fitvision.nets.built_in import OWN_BACKBONE
 
@@ -140,11 +140,7 @@ def restore(estimator: Estimator, saved: folder.Saved, objects: Mapping[str, Any
     if own["device"] != "auto":
         parameters["device"] = own["device"]
     elif "device" not in objects:
-        try:
-            resolve_device(parameters.setdefault("device", "auto"))
-        except (ValueError, TypeError, IndexError):
-            warn(f"There is no {parameters['device']} device here; device is now 'auto'.")
-            parameters["device"] = "auto"
+        parameters["device"] = available(parameters.get("device", "auto"), "auto")
     estimator.set_params(**{**parameters, **objects})
     restore_fitted(estimator, saved, resolve_device(estimator.device))
 

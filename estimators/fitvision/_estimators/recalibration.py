@@ -11,13 +11,14 @@ from sklearn.utils.validation import check_is_fitted
 
 from fitvision._estimators.base import Estimator
 from fitvision._utils.modules import copied
+from fitvision._utils.wrappers import unwrapped
 from fitvision.datasets.loading import conform, in_order
 from fitvision.datasets.samples import Samples
 from fitvision.datasets.stores import Placement
 from fitvision.engine.batch_norm import batch_norms, batches_for, recompute_statistics
 from fitvision.engine.runtime import Runtime
 
-_Estimator = TypeVar("_Estimator", bound=Estimator)
+_Estimator = TypeVar("_Estimator")
 
 
 def precise_bn(
@@ -29,7 +30,7 @@ def precise_bn(
 
     Parameters
     ----------
-    estimator : fitted estimator
+    estimator : fitted estimator, or a pipeline or search that ends in one
         It is changed in place.
     X : array-like
         Samples, in any form that ``predict`` takes.
@@ -50,11 +51,12 @@ def precise_bn(
     >>> clf.score(dim, y) < precise_bn(clf, dim).score(dim, y)
     True
     """
-    check_is_fitted(estimator)
+    inner, X = unwrapped(estimator, X)
+    check_is_fitted(inner)
     if n_batches < 1 or batch_size < 1:
         raise ValueError(f"n_batches and batch_size must be positive: {n_batches}, {batch_size}.")
-    estimator.model_ = adapted(estimator, estimator._samples_to_predict(X), n_batches, batch_size)
-    estimator._statistics_changed()
+    inner.model_ = adapted(inner, inner._samples_to_predict(X), n_batches, batch_size)
+    inner._statistics_changed()
     return estimator
 
 

@@ -14,7 +14,7 @@ from fitvision._estimators import blueprints
 from fitvision.checkpoint.matching import copy_matching
 from fitvision.datasets.pictures import Survey
 from fitvision.nets import Architecture, backbones, reid, small, weight_files
-from fitvision.nets.built_in import GRAPH, OWN_BACKBONE
+from fitvision.nets.built_in import GRAPH, OWN_BACKBONE, renamed_for
 
 if TYPE_CHECKING:
     from fitvision._estimators.reidentifier import ReIdentifier
@@ -29,9 +29,7 @@ class IdentityBlueprint(blueprints.BackboneBlueprint):
     def build(self, n_outputs: int) -> nn.Module:
         net = self.on_backbone(n_outputs)
         if self.weights is not None and self.whole:
-            given = self.weights
-            if not any(name.startswith("body.network.") for name in given):  # a Classifier's
-                given = {k.replace("body.", "body.network.", 1): v for k, v in given.items()}
+            given = renamed_for(net, self.weights)
             names = {*given, *net.state_dict()}
             anew = ".classifier." if "head.branches.0.neck.weight" in given else "head."
             copy_matching(given, net, self.source, {name for name in names if anew in name})
@@ -95,7 +93,7 @@ def draw_up(estimator: ReIdentifier, seen: Survey) -> IdentityBlueprint:
         model, _shape(model, estimator.image_size, seen, earlier), options=options
     )
     if start is not None:
-        whole = "scale.mean" in start.weights
+        whole = blueprints.is_whole(model, start.weights)
         return replace(blueprint, weights=start.weights, source=source, whole=whole)
     unpublished = callable(model) or (model == "cnn" and pretrained == "auto")
     return blueprint if unpublished else blueprint.published(pretrained)

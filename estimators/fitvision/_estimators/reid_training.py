@@ -12,11 +12,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from fitvision._estimators import gallery
 from fitvision._estimators.training import Training
 from fitvision._utils.messages import warn
 from fitvision._utils.seeds import derive
 from fitvision.datasets import augment, partial_views
 from fitvision.datasets.batches import IdentityBatches
+from fitvision.datasets.loading import conform, in_order
 from fitvision.metrics.distances import Descriptors, Distance
 from fitvision.metrics.retrieval import Retrieval, summary
 from fitvision.nets import reid
@@ -40,7 +42,7 @@ class IdentityTraining(Training):
     def _prepare(self) -> None:
         est = self.estimator
         self.task = ReIdentification(float(est.label_smoothing), float(est.margin), est.mining)
-        est._drop_gallery()
+        gallery.drop(est)
         for branch in self.model.head.branches:
             branch.whiten(None)
         self.enrolled = self.fit.data.readable
@@ -51,7 +53,8 @@ class IdentityTraining(Training):
         """Give enrolling up to a third of the time left. What does not fit is left out."""
         fit, rows, started = self.fit, self.enrolled, monotonic()
         some = fit.given.samples[rows[:: -(-len(rows) // 16)]]
-        self.estimator._read_once(some)
+        spec = self.estimator._spec
+        next(in_order(conform(some, spec, "X"), spec, fit.to, len(some)))
         passes = 1 + self.estimator._mirrors + min(_WHITENED_BY / len(rows), 1)
         seconds = passes * fit.forward_seconds + (monotonic() - started) / len(some)
         count = fit.team.agree(int(min(max(fit.clock.remaining(), 0) / 3 / seconds, len(rows))))
@@ -128,4 +131,4 @@ class IdentityTraining(Training):
             self._whiten()
         given, whole = self.fit.given, len(self.enrolled) == len(self.fit.given.y)
         samples = given.samples if whole else given.samples[self.enrolled]
-        self.estimator._enrol(samples, given.y[self.enrolled])
+        gallery.enrol(self.estimator, samples, given.y[self.enrolled])

@@ -3,33 +3,30 @@
 from __future__ import annotations
 
 import copy
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from numbers import Integral
 from typing import Any, ClassVar, Self
 
 import numpy as np
-import torch
 from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
 from sklearn.utils import Tags, column_or_1d
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor, nn
 
-from fitvision._estimators import gallery, identity, recalibration
+from fitvision._estimators import gallery, recalibration, run_facts
 from fitvision._estimators.fit_data import hold_out_groups
+from fitvision._estimators.gallery import enrolled
 from fitvision._estimators.reid_fitting import IdentityFit
 from fitvision._estimators.targets import as_targets, refuse_mixed_labels
 from fitvision._estimators.trainable import Trainable
 from fitvision._utils.messages import warn
-from fitvision.datasets.loading import conform, in_order
+from fitvision.datasets.loading import conform
 from fitvision.datasets.samples import Samples, listed
-from fitvision.datasets.stores import Placement
 from fitvision.metrics.distances import Descriptors, Distance
 from fitvision.metrics.retrieval import Retrieval, summary
 from fitvision.nets.reid import IdentityNet, mirrored
 
-_SMALL_PARTS = 256 << 20  # bytes; local features up to this size are kept in memory unasked
 _OF_SEARCH = ("metric", "dsr_weight", "shortlist", "keep_ratio", "tta", "save_local_features")
 
 
@@ -143,12 +140,15 @@ class ReIdentifier(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Trainable)
     _saved_as: ClassVar[str] = "ReIdentifier"
     _output_names: ClassVar[tuple[str, ...]] = ("features",)
     _fitting: ClassVar[type[IdentityFit]] = IdentityFit
-    _gallery_arrays: ClassVar[tuple[str, ...]] = ("gallery_embeddings_", "gallery_parts_")
+    _gallery_arrays: ClassVar[tuple[str, ...]] = gallery.ARRAYS
 
     def _forget(self) -> None:
         super()._forget()
         self.model_: IdentityNet
         self.classes_: np.ndarray
+        self.gallery_embeddings_: np.ndarray
+        self.gallery_parts_: np.ndarray | None
+        self.gallery_labels_: np.ndarray
 
     def fit(self, X: Any, y: Any = None, *, X_val: Any = None, y_val: Any = None) -> Self:
         """Train, and enrol X as the gallery. If that fails, the estimator stays as it was.
@@ -226,7 +226,7 @@ class ReIdentifier(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Trainable)
         >>> reid.set_gallery(X[:2], ["Ada", "Bo"]).predict(X[1:2]).tolist()
         ['Bo']
         """
-        self._enrol(*self._labelled(X, y))
+        gallery.enrol(self, *self._labelled(X, y))
         return self
 
     def distances(self, query: Any, gallery: Any = None) -> np.ndarray:
@@ -253,11 +253,8 @@ class ReIdentifier(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Trainable)
         (2, 5)
         """
         samples = self._checked(query, "query")
-        known = (
-            self._gallery()
-            if gallery is None
-            else self._described(self._checked(gallery, "gallery"))
-        )
+        given = None if gallery is None else self._checked(gallery, "gallery")
+        known = enrolled(self) if given is None else self._described(given)
         asked, done = self._described(samples), 0
         matrix = np.empty((len(asked), len(known)), np.float32)
         for chunk in self._distance().chunks(asked, known):
@@ -293,7 +290,7 @@ class ReIdentifier(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Trainable)
         >>> reid.kneighbors(X[7:9], 1, return_distance=False).tolist()
         [[7], [8]]
         """
-        samples, known = self._checked(X), self._gallery()
+        samples, known = self._checked(X), enrolled(self)
         count = min(5, len(known)) if n_neighbors is None else n_neighbors
         if not isinstance(count, Integral) or not 1 <= count <= len(known):
             raise ValueError(
@@ -441,10 +438,6 @@ class ReIdentifier(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Trainable)
         y, samples = self._truth(X, y, names[1]), self._checked(X, names[0])
         return samples, self._targets(y, samples, names)
 
-    def _read_once(self, samples: Samples) -> None:
-        spec, to = self._spec, Placement(torch.device("cpu"), torch.float32)
-        next(in_order(conform(samples, spec, "X"), spec, to, len(samples)))
-
     @property
     def _mirrors(self) -> bool:
         return bool(self.tta) and "flip" in self.augment_
@@ -458,41 +451,8 @@ class ReIdentifier(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Trainable)
     def _described(self, samples: Samples) -> Descriptors:
         return gallery.describe(self, samples, "X", parts=self.metric == "dsr")
 
-    def _enrol(self, samples: Samples, y: np.ndarray) -> None:
-        size = 2 * len(samples) * math.prod(gallery.parts_shape(self.model_))
-        wanted = self.metric == "dsr" or self._saves_parts() or size <= _SMALL_PARTS
-        found = gallery.describe(self, samples, "X", parts=wanted)
-        self.gallery_embeddings_, self.gallery_parts_ = found.embeddings, found.parts
-        self.gallery_labels_ = y.copy()
-
-    def _drop_gallery(self) -> None:
-        for name in (*self._gallery_arrays, "gallery_labels_"):
-            self.__dict__.pop(name, None)
-
-    def _gallery(self) -> Descriptors:
-        if not hasattr(self, "gallery_labels_"):
-            raise ValueError(
-                "There is no gallery, as this is a checkpoint from before the end of its run. "
-                "Enrol pictures with set_gallery(X, y)."
-            )
-        parts = getattr(self, "gallery_parts_", None)
-        if self.metric == "dsr" and parts is None:
-            raise ValueError(
-                "metric='dsr' needs the gallery's local features, which were not kept. Call "
-                "set_gallery(X, y) again; with this metric they are kept, and saved."
-            )
-        return Descriptors(self.gallery_embeddings_, parts)
-
-    def _saves_parts(self) -> bool:
-        asked = self.save_local_features
-        return self.metric == "dsr" if isinstance(asked, str) else bool(asked)
-
     def _gallery_to_save(self) -> dict[str, np.ndarray]:
-        names = self._gallery_arrays[: 1 + self._saves_parts()]
-        arrays = {name: vars(self)[name] for name in names if vars(self).get(name) is not None}
-        if 0 < len(arrays) < len(names):
-            warn("The gallery's local features were not kept. Call set_gallery again to save them.")
-        return arrays
+        return gallery.to_save(self)
 
     def _statistics_changed(self) -> None:
         warn(
@@ -526,7 +486,7 @@ class ReIdentifier(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Trainable)
         return np.array([numbers.setdefault(k, len(numbers)) for k in y.tolist()], np.int64)
 
     def _describe_targets(self, y: np.ndarray) -> dict[str, Any]:
-        return identity.of_classes(np.unique(y))
+        return run_facts.of_classes(np.unique(y))
 
     def _n_outputs(self) -> int:
         return len(self.classes_)

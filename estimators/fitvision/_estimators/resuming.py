@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
-from fitvision._estimators import identity
+from fitvision._estimators import digests, run_facts
 from fitvision._utils.messages import warn
 from fitvision.checkpoint import CheckpointError, folder, journal
 from fitvision.checkpoint.rotation import Checkpoints
@@ -50,25 +50,25 @@ class RunRecord:
                     "use load(dir, warm_start=True, resume=False).fit(X, y)."
                 )
             self.facts = dict(self.saved.states[folder.RUN]["identity"])
-        parameters = identity.of_parameters(estimator.get_params(deep=False))
+        parameters = run_facts.of_parameters(estimator.get_params(deep=False))
         self.confirm({"estimator": estimator._saved_as, **parameters})
         self._confirm_start(estimator, warm)
 
     def confirm(self, facts: dict[str, Any]) -> None:
         """Note facts about this run, and refuse a checkpoint that has others."""
         if self.saved is not None:
-            identity.check_same(self.facts, facts, self.saved.folder)
+            run_facts.check_same(self.facts, facts, self.saved.folder)
         self.facts.update(facts)
 
     def _confirm_start(self, estimator: Trainable, warm: bool) -> None:
-        start = identity.of_weights(estimator.model_.state_dict()) if warm else None
+        start = digests.of_weights(estimator.model_.state_dict()) if warm else None
         # A warm estimator that holds the checkpoint's own weights is that run, further on.
         if self.saved is None or (
-            warm and start != identity.of_weights(self.saved.states[folder.NET])
+            warm and start != digests.of_weights(self.saved.states[folder.NET])
         ):
             self.confirm({"the model that warm_start goes on from": start})
         if isinstance(estimator.model, nn.Module) and not warm:
-            initial = identity.of_weights(estimator.model.state_dict())
+            initial = digests.of_weights(estimator.model.state_dict())
             if self.facts.setdefault("initial weights", initial) != initial:
                 warn(
                     "The checkpoint's run began from other weights than your module now has, and "

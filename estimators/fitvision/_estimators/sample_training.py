@@ -22,6 +22,7 @@ from fitvision.nets import BuiltIn
 from fitvision.nets.layers import Standardize
 from fitvision.nets.stages import Remainder, modules_before
 from fitvision.structures import Batch, BatchSource
+from fitvision.tasks.classification import Classification
 from fitvision.tasks.outputs import as_matrix
 
 if TYPE_CHECKING:
@@ -121,6 +122,8 @@ class SampleTraining(Training):
         est._check_parameters("lr", "weight_decay")
         twin.fit.adopt_recipe()
         twin.runtime = replace(self.runtime, channels_last=False)  # which vmap cannot do
+        if isinstance(self.task, Classification):
+            twin.task = self.task.for_stacks()
         twin.run = twin._assemble()
         # Variants get the same batches, which are then read once.
         self._batches = twin.run.source = self._batches or twin.run.source

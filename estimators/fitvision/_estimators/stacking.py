@@ -13,10 +13,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fitvision._estimators import identity
+from fitvision._estimators import digests, run_facts
 from fitvision._estimators.sample_training import SampleTraining
 from fitvision._estimators.supervised import Supervised
+from fitvision.datasets.batches import count_batches
 from fitvision.engine import launching, stack
+from fitvision.engine.allocator import memory_reused
 from fitvision.engine.clock import Clock
 from fitvision.engine.runtime import resolve_device
 from fitvision.engine.team import Team
@@ -74,8 +76,8 @@ def _unstacked_state(training: SampleTraining) -> Hashable:
     """Hash what users' code holds, of which a stack has only its first member's."""
     model, criterion = training.model, training.criterion
     weights = criterion.state_dict() if isinstance(criterion, nn.Module) else {}
-    of_model = None if isinstance(model, BuiltIn) else identity.of_attributes(model)
-    return of_model, identity.of_attributes(criterion), identity.of_weights(weights)
+    of_model = None if isinstance(model, BuiltIn) else run_facts.of_attributes(model)
+    return of_model, run_facts.of_attributes(criterion), digests.of_weights(weights)
 
 
 def _stacks(training: SampleTraining) -> bool:
@@ -90,7 +92,8 @@ def _likeness(training: SampleTraining) -> Hashable:
     tensors = stack.own_tensors(training.model, training.shared)
     shapes = tuple((name, t.shape, t.dtype, t.requires_grad) for name, t in tensors.items())
     recipe = est.batch_size_, est.augment_, est.precision_, training.views > 0
-    data = len(examples), est._spec.shape, est._n_outputs(), examples.weights is None
+    steps = count_batches(len(examples), est.batch_size_)
+    data = steps, est._spec.shape, est._n_outputs(), examples.weights is None
     return shapes, recipe, data, _unstacked_state(training)
 
 
@@ -106,12 +109,14 @@ def _prepared(set_up: SetUp, held: ExitStack) -> SampleTraining:
 
 
 def _trained(members: dict[Place, SampleTraining], capacity: int) -> dict[Place, Supervised]:
-    places, first, fitted = list(members), next(iter(members.values())), {}
+    places = sorted(members, key=lambda place: len(members[place].train_set))
+    first, fitted = members[places[0]], {}
     names = list(stack.own_tensors(first.model, first.shared))
     size = math.ceil(len(places) / math.ceil(len(places) / capacity))
     for start in range(0, len(places), size):
         runs = {members[place].run: place for place in places[start : start + size]}
-        with suppress(Exception):  # ordinary fits will tell whose error it was
+        # After an error, ordinary fits will tell whose it was.
+        with memory_reused(first.runtime.device.type == "cpu"), suppress(Exception):
             for run in stack.train_together(list(runs), names):
                 fitted[runs[run]] = members[runs[run]].conclude()
     return fitted

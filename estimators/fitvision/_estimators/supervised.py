@@ -167,7 +167,8 @@ class Supervised(Trainable):
 
     def _averaged(self, forward: Callable[[Tensor], Any], x: Tensor) -> Tensor:
         def outputs(inputs: Tensor) -> Tensor:
-            return as_matrix(forward(inputs)).reshape(x.shape[0], -1)
+            found = as_matrix(forward(inputs))
+            return found if found.shape[0] == x.shape[0] else found.reshape(x.shape[0], -1)
 
         if not self.tta:
             return outputs(x)

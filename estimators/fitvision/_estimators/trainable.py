@@ -68,7 +68,7 @@ _TRAINING = """epochs : int or "auto", default="auto"
         Continue the run in ``checkpoint_dir``, or start if there is none.
     warm_start : bool, default=False
         Have ``fit`` go on from the fitted weights and optimizer state.
-    device : str, torch.device or list, default="auto"
+    device : str, int, torch.device or list, default="auto"
         "auto" picks CUDA, MPS or the CPU. A list, such as ``[0, 1]`` or ``["cpu", "cpu"]``, trains
         in one process for each entry, and predicts on the first.
     precision : {"auto", "float32", "float64", "bfloat16", "float16"}, default="auto"
@@ -99,6 +99,8 @@ _ATTRIBUTES = """model_ : torch.nn.Module
         Likewise; ``seed_`` as ``random_state`` repeats the run."""
 
 
+# Parameters for when a front end's run is over, so that a clone writes nothing into its folder.
+DETACHED: dict[str, Any] = {"callbacks": None, "checkpoint_dir": None, "resume": False}
 _SUPPLY: ContextVar[Callable[[Any, Any, Any], bool] | None] = ContextVar("supply", default=None)
 
 

@@ -11,6 +11,7 @@ from collections.abc import Iterable, Sequence
 from types import FrameType, ModuleType
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_FEW = 5
 
 
 def unknown(what: str, value: object, valid: Iterable[str]) -> str:
@@ -24,10 +25,10 @@ def unknown(what: str, value: object, valid: Iterable[str]) -> str:
     return message
 
 
-def first_few(items: Sequence[object], separator: str = ", ", limit: int = 5) -> str:
+def first_few(items: Sequence[object], separator: str = ", ") -> str:
     """List the first few items and count the rest."""
-    shown = separator.join(str(item) for item in items[:limit])
-    return shown if len(items) <= limit else f"{shown}{separator}and {len(items) - limit} more"
+    shown = separator.join(str(item) for item in items[:_FEW])
+    return shown if len(items) <= _FEW else f"{shown}{separator}and {len(items) - _FEW} more"
 
 
 def warn(message: str, category: type[Warning] = UserWarning) -> None:

@@ -39,6 +39,8 @@ def sort_arguments(
             given[name] = given[name] if value is None else value
     if given["data_loader"] is None and (given["X"] is None or given.get("y", ()) is None):
         raise ValueError(f"Pass {'X and y' if 'y' in names else 'X'}, or a data_loader.")
+    if np.ndim(given.get("print_prefix", "")):
+        raise TypeError("print_prefix must be text. Pass weights by name, as sample_weight=.")
     return [given[name] for name in names]
 
 

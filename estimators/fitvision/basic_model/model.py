@@ -24,6 +24,7 @@ from fitvision.checkpoint import folder
 from fitvision.datasets.stores import Placement
 from fitvision.datasets.xy import XYDataset
 from fitvision.engine.loop import Run
+from fitvision.engine.optimizers import load_state
 from fitvision.engine.runtime import Runtime
 
 _Path = str | os.PathLike[str]
@@ -355,6 +356,8 @@ class BasicModel(ClassifierMixin, BaseEstimator):
         if "sign_list" in params:
             self._number_signs()
         self.model.to(self.device)
+        if "device" in params and self.optimizer.state:  # the moments follow their weights
+            load_state(self.optimizer, self.optimizer.state_dict())
         if "model" in params or "optimizer" in params:
             self.optimizer = pairing.bound(self.optimizer, self.model)
             if self._untrained is not None:

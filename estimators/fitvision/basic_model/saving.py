@@ -7,12 +7,11 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
-import torch
-
 from fitvision._estimators.constraints import require
 from fitvision._estimators.persistence import decoded
 from fitvision.basic_model import pairing
 from fitvision.checkpoint import codec, folder
+from fitvision.engine.runtime import available
 
 if TYPE_CHECKING:
     from fitvision.basic_model.model import BasicModel
@@ -69,7 +68,8 @@ def arguments_of(saved: folder.Saved, objects: dict[str, Any]) -> dict[str, Any]
     """Give the constructor's arguments: the saved ones, and the code that was handed back."""
     arguments = decoded(saved, "parameters")
     arguments.update(params=SimpleNamespace(**arguments["params"]), pretrained=False)
-    arguments["device"] = arguments["device"] if torch.cuda.is_available() else "cpu"
+    if "device" not in objects:
+        arguments["device"] = available(arguments["device"], "cpu")
     arguments.update(objects)
     for name, value in arguments.items():
         if name != "criterion":

@@ -10,11 +10,12 @@ from __future__ import annotations
 import errno
 import os
 import shutil
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
+from fitvision._utils.files import sync_folder
 from fitvision.checkpoint.errors import CheckpointError
 
 STAGE, COMMIT, LOCK = ".fitvision-stage", ".fitvision-commit", ".fitvision-lock"
@@ -58,14 +59,14 @@ def commit(folder: Path, files: Mapping[str, Content]) -> None:
         stage.mkdir()
         for name, content in files.items():
             _write(stage / name, content)
-        _sync_folder(stage)
+        sync_folder(stage)
         os.replace(stage, folder / COMMIT)
     except BaseException as error:
         shutil.rmtree(stage, ignore_errors=True)
         if isinstance(error, OSError):
             error.add_note(f"Nothing was saved to {folder}; what it held before is unchanged.")
         raise
-    _sync_folder(folder)
+    sync_folder(folder)
     settle(folder)
 
 
@@ -79,7 +80,7 @@ def settle(folder: Path) -> None:
             os.replace(committed / name, folder / name)
             # Renaming a hard link over its twin does nothing, and leaves it behind.
             (committed / name).unlink(missing_ok=True)
-        _sync_folder(folder)
+        sync_folder(folder)
         committed.rmdir()
     if (folder / STAGE).exists():
         shutil.rmtree(folder / STAGE)
@@ -98,20 +99,6 @@ def has(folder: Path, name: str) -> bool:
     return (folder / COMMIT / name).is_file() or (folder / name).is_file()
 
 
-def replace_file(path: Path, write: Callable[[Path], object]) -> None:
-    """Create or replace one file atomically; ``write`` fills a temporary file beside it."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    temporary = path.with_name(f".{os.urandom(4).hex()}.{path.name}")
-    try:
-        write(temporary)
-        with open(temporary, "r+b") as file:
-            os.fsync(file.fileno())
-        os.replace(temporary, path)
-    finally:
-        temporary.unlink(missing_ok=True)
-    _sync_folder(path.parent)
-
-
 def _write(path: Path, content: Content) -> None:
     if isinstance(content, Path):
         with suppress(OSError):  # not every file system has hard links
@@ -121,16 +108,3 @@ def _write(path: Path, content: Content) -> None:
         file.write(content)
         file.flush()
         os.fsync(file.fileno())
-
-
-def _sync_folder(folder: Path) -> None:
-    if os.name != "posix":
-        return
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    except OSError as error:
-        if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS):
-            raise
-    finally:
-        os.close(descriptor)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Collection, Mapping
 
 from torch import Tensor, nn
@@ -11,6 +12,13 @@ from fitvision._utils.modules import put
 from fitvision.checkpoint.errors import CheckpointError
 
 
+def unwrapped(state: Mapping[str, Tensor], model: nn.Module) -> dict[str, Tensor]:
+    """Drop the prefixes that DataParallel and ``torch.compile`` add, unless ``model`` has them."""
+    if model.state_dict().keys() & state.keys():
+        return dict(state)
+    return {re.sub(r"^((module|_orig_mod)\.)+", "", name): value for name, value in state.items()}
+
+
 def copy_matching(
     state: Mapping[str, Tensor], model: nn.Module, source: object, leave: Collection[str] = ()
 ) -> None:
@@ -18,12 +26,11 @@ def copy_matching(
 
     The tensors named in ``leave`` are passed over without a word.
     """
-    own = model.state_dict()
-    if not own.keys() & state.keys():  # saved from inside DataParallel or torch.compile
-        state = {k.removeprefix("module.").removeprefix("_orig_mod."): v for k, v in state.items()}
+    own, state = model.state_dict(), unwrapped(state, model)
     offered = {name: tensor for name, tensor in state.items() if name not in leave}
     matched = {k: v for k, v in offered.items() if k in own and own[k].shape == v.shape}
-    if not any(tensor.is_floating_point() for tensor in matched.values()):
+    learnt = matched.keys() - {"scale.mean", "scale.std"}  # which any two built-in networks share
+    if not any(matched[name].is_floating_point() for name in learnt):
         raise CheckpointError(
             f"No weight in {source} matches this {type(model).__name__} in name and shape. It has "
             f"{first_few(list(state))}; the model has {first_few(list(own))}. Pass the "

@@ -176,6 +176,7 @@ def _members(module: Any, group: str, kind: type) -> Iterator[tuple[str, Any]]:
 
 def weights_of(checkpoint: Any, path: Path, entries: tuple[str, ...]) -> dict[str, Tensor]:
     """Give the weights under the first of ``entries`` that has any, else the file's own."""
+    entries = tuple(dict.fromkeys((*entries, "state_dict", "model_state_dict")))
     candidates = [checkpoint.get(e) for e in entries] if isinstance(checkpoint, Mapping) else []
     for candidate in (*candidates, checkpoint):
         if state := state_dict_of(candidate, path):

@@ -11,11 +11,12 @@ import torch
 from torch import nn
 from torch.optim.swa_utils import AveragedModel
 
+from fitvision._utils.files import replace_file
 from fitvision._utils.modules import copied
-from fitvision.checkpoint import folder, journal, pickled, rotation, tensors
+from fitvision.checkpoint import folder, pickled, rotation, tensors
 from fitvision.checkpoint.errors import CheckpointError
 from fitvision.checkpoint.fusion import fuse_model
-from fitvision.checkpoint.matching import copy_matching
+from fitvision.checkpoint.matching import copy_matching, unwrapped
 
 _Model = TypeVar("_Model", bound=nn.Module)
 _Path = str | os.PathLike[str]
@@ -63,7 +64,7 @@ def save_checkpoint(
             content[key] = value.state_dict()
     data = tensors.to_bytes(content, "ckpt")
     for name in [f"{model_name}.pt", *([_BEST] if is_best else [])]:
-        journal.replace_file(Path(save_dir, name), lambda path: path.write_bytes(data))
+        replace_file(Path(save_dir, name).expanduser(), lambda path: path.write_bytes(data))
 
 
 def _read(weights: Path) -> Any:
@@ -105,7 +106,7 @@ def load_state_dict(weights: _Path, model: _Model, map_location: Any = None) -> 
     >>> load_state_dict(f"{run}/net.pt", nn.Linear(2, 2)).weight.equal(trained.weight)
     True
     """
-    path = Path(weights)
+    path = Path(weights).expanduser()
     state = pickled.weights_of(_read(path), path, ("model", "state_dict", "ema"))
     copy_matching(state, model, path)
     return model
@@ -150,9 +151,9 @@ def load_checkpoint(
     """
     from fitvision.nets import Architecture, BuiltIn, build  # which imports this package
 
-    path = Path(weights)
+    path = Path(weights).expanduser()
     checkpoint = _read(path)
-    state = pickled.weights_of(checkpoint, path, ("ema", "model", "state_dict"))
+    state = pickled.weights_of(checkpoint, path, ("ema", "model"))
     if model is not None:
         net = copied(model)
     elif isinstance(checkpoint, Mapping) and checkpoint.get("architecture"):
@@ -162,7 +163,7 @@ def load_checkpoint(
             f"{path} holds the weights of your own class, and files hold no code. Pass an "
             "instance: load_checkpoint(weights, model=YourNet())."
         )
-    net.float().eval()
+    state = unwrapped(state, net.float().eval())
     example = net.example() if isinstance(net, BuiltIn) else None
     if any(name.endswith("running_var") for name in net.state_dict().keys() - state.keys()):
         fuse_model(net, example)  # the network that was saved had been fused
@@ -197,7 +198,7 @@ def strip_optimizer(ckpt_dir: _Path, epoch: int) -> None:
     torch.float16
     """
     for name in (_BEST, _LAST):
-        if (path := Path(ckpt_dir, name)).is_file():
+        if (path := Path(ckpt_dir, name).expanduser()).is_file():
             _strip(path, epoch)
 
 
@@ -206,9 +207,9 @@ def _strip(path: Path, epoch: int) -> None:
     checkpoint = tensors.from_bytes(whole, path)
     state = tensors.halved(pickled.weights_of(checkpoint, path, ("ema", "model")))
     if not checkpoint.get("stripped"):
-        journal.replace_file(path.with_suffix(".full.pt"), lambda full: full.write_bytes(whole))
+        replace_file(path.with_suffix(".full.pt"), lambda full: full.write_bytes(whole))
     if path.name == _LAST or checkpoint.get("epoch") is None:
         checkpoint["epoch"] = epoch
     checkpoint.update(model=state, optimizer=None, ema=None, updates=None, stripped=True)
     data = tensors.to_bytes(checkpoint, path.name)
-    journal.replace_file(path, lambda stripped: stripped.write_bytes(data))
+    replace_file(path, lambda stripped: stripped.write_bytes(data))

@@ -1,6 +1,7 @@
 """Readers that give ``(X, y)``, and the pieces of a DataLoader pipeline."""
 
-from fitvision.datasets.coco import load_coco, write_coco
+from fitvision.datasets.coco import load_coco
+from fitvision.datasets.coco_writer import write_coco
 from fitvision.datasets.csv_files import load_csv
 from fitvision.datasets.errors import UnreadableImageError
 from fitvision.datasets.folders import load_image_folder

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import unicodedata
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,9 +16,9 @@ from fitvision.datasets import decoding
 from fitvision.datasets.errors import UnreadableImageError
 from fitvision.structures import Instances, masks
 from fitvision.structures.frames import Size
-from fitvision.structures.instances import SURE_POINT, as_instances, with_room
 
 NORMALISED = 1.5  # coordinates that all stay below this are shares of the picture, not pixels
+_SLACK = 1  # pixels outside the picture that are rounding, and not worth a note
 
 
 def class_name(text: object) -> str:
@@ -33,9 +33,8 @@ def upright_size(path: str | os.PathLike[str]) -> tuple[Size, int]:
     """Give a picture's upright (height, width) and its EXIF orientation, from its header."""
     try:
         with decoding.opened(path) as image:
-            sideways = decoding.is_sideways(image)
-            size = image.size if sideways else image.size[::-1]
-            return (size[0], size[1]), decoding.orientation(image) if sideways else 1
+            turn = decoding.orientation(image) if decoding.is_sideways(image) else 1
+            return decoding.size_of(image), turn
     except Exception as error:  # each of Pillow's decoders fails in its own way
         raise UnreadableImageError(f"{path}: {error}. Mend or remove it.") from error
 
@@ -66,6 +65,30 @@ def _turned(found: Instances, orientation: int) -> Instances:
     return turned
 
 
+class Notes:
+    """What was mended, and where."""
+
+    def __init__(self) -> None:
+        self._places: defaultdict[str, list[str]] = defaultdict(list)
+
+    def add(self, what: str, where: str) -> None:
+        self._places[what].append(where)
+
+    def clip_boxes(self, found: Instances, place: Callable[[int], str]) -> np.ndarray:
+        """Give ``found`` boxes that are inside its picture, and mark those that have an area."""
+        assert found.image_size is not None
+        given, found.boxes = found.boxes, found.boxes.clip(0, found.image_size[::-1] * 2)
+        moved = (np.abs(found.boxes - given) > _SLACK).any(1)
+        has_area = (found.boxes[:, 2:] - found.boxes[:, :2]).min(1, initial=1) > 0
+        for index in np.flatnonzero(moved | ~has_area).tolist():
+            what = "Clipped to the picture" if has_area[index] else "Dropped, as they have no area"
+            self.add(what, place(index))
+        return has_area
+
+    def __str__(self) -> str:
+        return " ".join(f"{k} ({len(v)}): {first_few(v, '; ')}." for k, v in self._places.items())
+
+
 class Collector:
     """Gathers a set's pictures and objects, mending what is slightly wrong and noting where."""
 
@@ -73,35 +96,23 @@ class Collector:
         self.source = source
         self.paths: list[str] = []
         self.targets: list[Instances] = []
-        self.notes: defaultdict[str, list[str]] = defaultdict(list)
+        self.notes = Notes()
         self._largest = 0.0
 
-    def note(self, what: str, where: str) -> None:
-        self.notes[what].append(where)
-
-    def add(self, path: object, found: Instances, places: Sequence[str], slack: float = 0) -> None:
-        """Add a picture. ``places`` says where each object is written.
-
-        Boxes are clipped to the picture; those within ``slack`` pixels of it without a note.
-        """
+    def add(self, path: object, found: Instances, places: Sequence[str]) -> None:
+        """Add a picture, with its objects clipped. ``places`` says where each is written."""
         assert found.image_size is not None
         self._largest = max(self._largest, found.boxes.max(initial=0))
-        clipped = found.boxes.clip(0, found.image_size[::-1] * 2)
-        moved = np.abs(clipped - found.boxes).max(1, initial=0) > slack
-        empty = (clipped[:, 2] <= clipped[:, 0]) | (clipped[:, 3] <= clipped[:, 1])
-        for index in np.flatnonzero(moved | empty).tolist():
-            what = "Dropped, as they have no area" if empty[index] else "Clipped to the picture"
-            self.note(what, places[index])
-        found.boxes = clipped
+        has_area = self.notes.clip_boxes(found, places.__getitem__)
         if found.keypoints is not None:
             points, labelled = found.keypoints[..., :2], found.keypoints[..., 2] > 0
             inside = points.clip(0, found.image_size[::-1])
-            beyond = labelled & (np.abs(inside - points) > slack).any(2)
+            beyond = labelled & (np.abs(inside - points) > _SLACK).any(2)
             for index in np.flatnonzero(beyond.any(1)).tolist():
-                self.note("Keypoints clipped to the picture", places[index])
+                self.notes.add("Keypoints clipped to the picture", places[index])
             points[beyond] = inside[beyond]
         self.paths.append(str(path))
-        self.targets.append(found[~empty])
+        self.targets.append(found[has_area])
 
     def add_in_pixels(self, path: str, found: Instances, places: Sequence[str], where: str) -> None:
         """Add labels that state their picture's size, checking that against the picture."""
@@ -114,14 +125,11 @@ class Collector:
                     f"{where} is for (height, width) {found.image_size}, but {path} is {size}. "
                     "If the pictures were resized, resize the labels too."
                 )
-        self.add(path, found, places, slack=1)
+        self.add(path, found, places)
 
     def result(self, looked_in: object) -> tuple[np.ndarray, np.ndarray]:
         """Give ``(X, y)``, with one warning for all the notes."""
-        notes = " ".join(
-            f"{what} ({len(places)}): {first_few(places, '; ')}."
-            for what, places in self.notes.items()
-        )
+        notes = str(self.notes)
         if not any(map(len, self.targets)):
             raise ValueError(
                 f"{self.source} has no usable labels for its {len(self.paths)} pictures. They "
@@ -136,32 +144,3 @@ class Collector:
             warn(f"Reading {self.source}: {notes}")
         y = np.fromiter(self.targets, object, len(self.targets))
         return np.array(self.paths, dtype=object), y
-
-
-def labelled_files(X: Any, y: Any) -> list[tuple[str, Instances, Size]]:
-    """Check a writer's arguments, and give each path with its objects and size."""
-    if len(X) != len(y):
-        raise ValueError(f"X has {len(X)} pictures but y has {len(y)} entries. Give one each.")
-    rows = []
-    for index, (path, target) in enumerate(zip(X, y, strict=True)):
-        if not decoding.is_path(path):
-            raise TypeError(f"Sample {index} is no path. Label files refer to pictures by name.")
-        size = getattr(target, "image_size", None) or upright_size(path)[0]
-        found = with_room(as_instances(target, f"Sample {index}", size), size, flat_only=True)
-        if found.scores is not None and found.keypoints is not None:
-            found = found[:]  # label files have a visibility where predictions have a confidence
-            third = found.keypoints[..., 2]
-            third[...] = np.where(third % 1 > 0, 2 * (third > SURE_POINT), third)
-        rows.append((os.path.abspath(path), found, size))
-    return rows
-
-
-def class_list(rows: list[tuple[str, Instances, Size]], classes: Any) -> list[str]:
-    """Give the class names to write: those given, or else the labels in sorted order."""
-    used = {label for _, found, _ in rows for label in found.labels.tolist()}
-    if classes is None:
-        return [str(label) for label in sorted(used)]
-    names = [str(name) for name in classes]
-    if missing := sorted({str(label) for label in used} - set(names)):
-        raise ValueError(f"y has labels that are not in classes: {first_few(missing)}.")
-    return names

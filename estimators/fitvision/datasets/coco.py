@@ -2,21 +2,19 @@
 
 from __future__ import annotations
 
-import json
 import os
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from fitvision.checkpoint.journal import replace_file
-from fitvision.datasets.annotations import Collector, Size, class_list, class_name, labelled_files
+from fitvision.datasets.annotations import Collector, Size, class_name
 from fitvision.datasets.decoding import MAX_PIXELS
 from fitvision.datasets.documents import read_json
-from fitvision.structures import Instances, masks
+from fitvision.structures import Instances
 from fitvision.structures.instances import with_room
 
 _Path = str | os.PathLike[str]
@@ -100,11 +98,13 @@ def _object(entry: dict[str, Any], size: Size, n_points: int, with_masks: bool) 
     }
 
 
-def _picture_folder(file: Path, first: str) -> Path:
+def _picture_folder(file: Path, names: list[str]) -> Path:
+    """Give the first usual folder that has any of the pictures, as a download may be partial."""
     split = file.stem.rpartition("_")[2]
     beside, above = file.parent, file.parent.parent
     usual = [beside, beside / "images", above / split, above / "images" / split, above / "images"]
-    return next((folder for folder in [*usual, above] if (folder / first).is_file()), beside)
+    folders = list(filter(Path.is_dir, [*usual, above]))
+    return next((f for name in names for f in folders if (f / name).is_file()), beside)
 
 
 def load_coco(json_file: _Path, images: _Path | None = None) -> tuple[np.ndarray, np.ndarray]:
@@ -153,7 +153,8 @@ def load_coco(json_file: _Path, images: _Path | None = None) -> tuple[np.ndarray
                 if _key(entry[name]) not in known:
                     raise ValueError(f"its {name} {entry[name]} is not listed.")
             by_picture[_key(entry["image_id"])].append((where, entry))
-    folder = None if images is None else Path(images).expanduser().absolute()
+    listed = [str(picture.get("file_name")).replace("\\", "/") for picture in pictures.values()]
+    folder = _picture_folder(file, listed) if images is None else Path(images).expanduser()
     for key, picture in pictures.items():
         with _blaming(f"{file}, image {key}"):
             name = picture["file_name"].replace("\\", "/")
@@ -170,83 +171,6 @@ def load_coco(json_file: _Path, images: _Path | None = None) -> tuple[np.ndarray
         labels = np.array([names[_key(entry["category_id"])] for _, entry in by_picture[key]], str)
         with _blaming(f"{file}, image {key}"):
             found = Instances(labels=labels, image_size=size, **columns)
-        folder = folder or _picture_folder(file, name)
-        places, path = [where for where, _ in by_picture[key]], os.path.normpath(folder / name)
+        places, path = [where for where, _ in by_picture[key]], os.path.abspath(folder / name)
         collector.add_in_pixels(path, found, places, f"{file}, image {key},")
     return collector.result('its "annotations"')
-
-
-def _entry(found: Instances, index: int, size: Size) -> dict[str, Any]:
-    x1, y1, x2, y2 = found.boxes[index].tolist()
-    entry: dict[str, Any] = {"bbox": [x1, y1, x2 - x1, y2 - y1], "area": (x2 - x1) * (y2 - y1)}
-    entry["iscrowd"] = int(found.iscrowd is not None and found.iscrowd[index])
-    if found._shapes is not None:
-        shape = found._shapes[index]
-        polygons = isinstance(shape, list) and [piece.ravel().tolist() for piece in shape]
-        entry.update(segmentation=polygons or masks.run_lengths(shape, size))
-        entry.update(area=float(masks.areas([masks.run_lengths(shape, size)])[0]))
-    if found.area is not None:
-        entry["area"] = float(found.area[index])
-    if found.keypoints is not None:
-        points = found.keypoints[index]
-        entry.update(keypoints=points.ravel().tolist(), num_keypoints=int((points[:, 2] > 0).sum()))
-    if found.scores is not None:
-        entry["score"] = float(found.scores[index])
-    return entry
-
-
-def _pose_entry(found: Instances) -> dict[str, Any]:
-    """Describe the keypoints. Their names are the format's only way to say which are paired."""
-    assert found.keypoints is not None
-    flips = range(found.keypoints.shape[1]) if found.flip_idx is None else found.flip_idx.tolist()
-    names = [
-        f"point_{i}" if i == j else f"{'left' if i < j else 'right'}_point_{min(i, j)}"
-        for i, j in enumerate(flips)
-    ]
-    return {
-        "keypoints": names,
-        "skeleton": [] if found.skeleton is None else (found.skeleton + 1).tolist(),
-    }
-
-
-def write_coco(X: Any, y: Any, json_file: _Path, *, classes: Sequence[Any] | None = None) -> None:
-    """Write labels or predictions as a COCO annotation file, atomically.
-
-    Parameters
-    ----------
-    X : sequence of paths
-        The pictures. They are named relative to the file, and not copied.
-    y : sequence of Instances or dict
-        Each picture's objects.
-    json_file : path
-        The file to write.
-    classes : sequence, optional
-        The categories, numbered from 1. By default the labels in ``y``, sorted.
-
-    Examples
-    --------
-    >>> import tempfile
-    >>> from fitvision import Instances
-    >>> from fitvision.datasets import load_coco, write_coco
-    >>> file = tempfile.mkdtemp() + "/labels.json"
-    >>> write_coco(["a.jpg"], [Instances([[1, 2, 5, 9]], ["cat"], image_size=(10, 10))], file)
-    >>> load_coco(file)[1][0].boxes
-    array([[1., 2., 5., 9.]])
-    """
-    file, rows = Path(json_file).expanduser().absolute(), labelled_files(X, y)
-    numbers = {name: number for number, name in enumerate(class_list(rows, classes), 1)}
-    posed = next((f for _, f, _ in rows if len(f) and f.keypoints is not None), None)
-    pose = {} if posed is None else _pose_entry(posed)
-    pictures: list[dict[str, Any]] = []
-    entries: list[dict[str, Any]] = []
-    for number, (path, found, size) in enumerate(rows, 1):
-        name = Path(os.path.relpath(path, file.parent)).as_posix()
-        pictures.append({"id": number, "file_name": name, "height": size[0], "width": size[1]})
-        for index, label in enumerate(found.labels.tolist()):
-            ids = {"id": len(entries) + 1, "image_id": number, "category_id": numbers[str(label)]}
-            entries.append(ids | _entry(found, index, size))
-    categories = [{"id": number, "name": name, **pose} for name, number in numbers.items()]
-    text = json.dumps(
-        {"info": {}, "images": pictures, "annotations": entries, "categories": categories}
-    )
-    replace_file(file, lambda temporary: temporary.write_text(text, "utf-8"))

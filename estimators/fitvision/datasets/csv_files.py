@@ -15,7 +15,7 @@ from pathlib import Path
 import numpy as np
 
 from fitvision._utils.messages import first_few, unknown
-from fitvision.datasets.decoding import SUFFIXES
+from fitvision.datasets.decoding import SUFFIXES, names_picture
 from fitvision.datasets.tables import Row, read_rows
 
 Column = str | int
@@ -25,10 +25,6 @@ _NUMBER = re.compile(r"[+-]?(\d+([.,]\d*)?|[.,]\d+)([eE][+-]?\d+)?")
 _GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}(,\d{3})+")
 _SPOILT_NUMBER = re.compile(r".*\d.*|#.+|-?inf(inity)?|n/?a|nan|null|none|[-?]", re.IGNORECASE)
 _INSPECTED_ROWS = 200
-
-
-def _is_file(cell: str) -> bool:
-    return cell.lower().endswith(SUFFIXES)
 
 
 def _is_pixels(cells: list[str]) -> bool:
@@ -109,7 +105,7 @@ def _first_data_row(rows: list[list[str]], path_name: Column | None) -> int | No
         if (header := next(named, None)) is not None:
             return header + 1
     for index, cells in enumerate(rows):
-        if any(map(_is_file, cells)):
+        if any(map(names_picture, cells)):
             # An earlier row of the same width, below the header, is data with a wrong name.
             while index > 1 and len(rows[index - 2]) == len(rows[index - 1]) == len(cells) > 2:
                 index -= 1
@@ -130,7 +126,10 @@ def _label_columns(table: _Table, path: int | None) -> list[int]:
     if len(named) == 1:
         return named
     if len(others) > 1:
-        others = [i for i in others if i not in table.margins()]
+        # An "id" that repeats beside a picture is no row number, and may be the label.
+        repeats = {i for i in others if 1 < len(set(table.values(i))) < len(table.sample)}
+        margins = set(table.margins()) - (set() if path is None else repeats)
+        others = [i for i in others if i not in margins]
     if path is None and len(others) > 1:  # the label is at one end, and the other is a corner
         ends = [others[0], others[-1]]
         words = [i for i in ends if not all(map(_NUMBER.fullmatch, table.values(i)))]
@@ -179,7 +178,7 @@ def _resolve(cell: str, root: Path) -> str:
     """Find a picture named by any system's conventions; a missing one is reported by fit."""
     name = cell.replace("\\", "/")
     forms = [name, cell, *(unicodedata.normalize(form, name) for form in ("NFC", "NFD"))]
-    if not _is_file(name):
+    if not names_picture(name):
         forms += [name + suffix for suffix in SUFFIXES]
     candidates = (os.path.join(base, form) for base in (root, Path.cwd()) for form in forms)
     return os.path.normpath(next(filter(os.path.isfile, candidates), os.path.join(root, name)))
@@ -189,7 +188,7 @@ def _picture(table: _Table, line: int, cell: str, root: Path) -> str:
     if not cell:
         raise table.error(line, "the path is empty. Fill it in, or delete the row")
     found = _resolve(cell, root)
-    if not _is_file(found) and not os.path.isfile(found):  # such as a row of totals
+    if not names_picture(found) and not os.path.isfile(found):  # such as a row of totals
         raise table.error(line, f"{cell!r} names no picture under {root}. Mend or delete the row")
     return found
 
@@ -240,8 +239,8 @@ def _as_images(table: _Table, rows: np.ndarray, shape: Sequence[int] | None) -> 
 
 
 def _path_column(table: _Table, path: Column | None) -> int | None:
-    files = [i for i, cell in enumerate(table.sample[0][1]) if _is_file(cell)]
-    files = files or [i for i, cell in enumerate(table.sample[-1][1]) if _is_file(cell)]
+    files = [i for i, cell in enumerate(table.sample[0][1]) if names_picture(cell)]
+    files = files or [i for i, cell in enumerate(table.sample[-1][1]) if names_picture(cell)]
     if path is None and len(files) > 1:
         names = first_few([table.name(i) for i in files])
         raise ValueError(f"{table.file} has several columns of pictures ({names}). Pass path=.")

@@ -38,6 +38,11 @@ def is_path(item: Any) -> bool:
     return isinstance(item, str | os.PathLike)
 
 
+def names_picture(item: Any) -> bool:
+    """Tell whether this is a path that ends as a picture file's does."""
+    return is_path(item) and str(item).lower().endswith(SUFFIXES)
+
+
 @contextmanager
 def opened(path: str | os.PathLike[str]) -> Iterator[Image.Image]:
     """Read a file's header, under our pixel limit rather than Pillow's lower one."""
@@ -83,6 +88,12 @@ def is_sideways(image: Image.Image) -> bool:
     if image.format == "TIFF" or (image.format == "PNG" and "exif" not in image.info):
         return False  # TIFF reports its upright size; asking a PNG would decode it
     return orientation(image) in (5, 6, 7, 8)
+
+
+def size_of(image: Image.Image) -> tuple[int, int]:
+    """Give an opened picture's (height, width), once it is turned upright."""
+    width, height = image.size
+    return (width, height) if is_sideways(image) else (height, width)
 
 
 def read_file(path: str | os.PathLike[str], size: tuple[int, int] | None) -> np.ndarray:

@@ -10,17 +10,23 @@ from pathlib import Path
 from typing import Any
 from xml.parsers import expat
 
-from fitvision.checkpoint.journal import replace_file
+from fitvision._utils.files import replace_file
 from fitvision.datasets.tables import encoding_of
 
 MAX_BYTES, MAX_JSON_BYTES = 8 << 20, 2 << 30
 MAX_DEPTH, MAX_YAML_VALUES = 32, 1_000_000
+YAML_WORDS = {
+    **dict.fromkeys(("none", "null", "~"), None),
+    **dict.fromkeys(("true", "yes", "on"), True),
+    **dict.fromkeys(("false", "no", "off"), False),
+}
 
 
 def read_text(path: Path, limit: int = MAX_BYTES) -> str:
     """Read a text file in whichever encoding it has."""
     if path.stat().st_size > limit:
-        raise ValueError(f"{path} is over the limit of {limit >> 20:,} MiB. Split it.")
+        mend = "Split it, or if it is an archive, unpack it."
+        raise ValueError(f"{path} is over the limit of {limit >> 20:,} MiB. {mend}")
     encoding = encoding_of(path)
     try:
         return path.read_text(encoding).lstrip("\ufeff").rstrip("\x1a")

@@ -10,11 +10,17 @@ from pathlib import Path
 import numpy as np
 
 from fitvision._utils.messages import first_few, warn
-from fitvision.datasets.decoding import SUFFIXES
+from fitvision.datasets.decoding import SUFFIXES, names_picture
 
 MAX_DEPTH = 64
 _SYSTEM_FOLDERS = {"__MACOSX", "@eaDir", "$RECYCLE.BIN", "__pycache__"}
-_SPLITS = {"train", "training", "val", "valid", "validation", "test", "testing"}
+# The names that a split's folder may have. Without one for validation, the test split serves.
+SPLITS = {
+    "train": ("train", "training"),
+    "val": ("val", "valid", "validation", "test", "testing"),
+    "test": ("test", "testing"),
+}
+SPLIT_NAMES = {name for names in SPLITS.values() for name in names}
 _UNSUPPORTED = (".heic", ".heif", ".avif", ".jxl", ".cr2", ".nef", ".arw", ".dng", ".dcm")
 
 
@@ -31,6 +37,11 @@ def files_under(folder: Path, seen: set[Path], depth: int = 0) -> Iterator[Path]
         seen.add(target)
         for path in _visible(folder):
             yield from files_under(path, seen, depth + 1) if path.is_dir() else [path]
+
+
+def pictures_under(folder: Path) -> list[Path]:
+    """List the picture files at any depth."""
+    return list(filter(names_picture, files_under(folder, set())))
 
 
 def load_image_folder(dir: str | os.PathLike[str]) -> tuple[np.ndarray, np.ndarray]:
@@ -68,7 +79,7 @@ def load_image_folder(dir: str | os.PathLike[str]) -> tuple[np.ndarray, np.ndarr
         raise FileNotFoundError(f"{root} is not a folder. Give the one that holds the classes.")
     entries = _visible(root)
     folders = [entry for entry in entries if entry.is_dir()]
-    splits = [f.name for f in folders if f.name.lower() in _SPLITS]
+    splits = [f.name for f in folders if f.name.lower() in SPLIT_NAMES]
     nested = any(path.is_dir() for split in splits for path in _visible(root / split))
     if nested and (len(splits) > 1 or len(folders) == 1):
         first = min(splits, key=lambda name: not name.lower().startswith("train"))
@@ -79,12 +90,12 @@ def load_image_folder(dir: str | os.PathLike[str]) -> tuple[np.ndarray, np.ndarr
     paths, labels, unsupported, empty = [], [], [], []
     for folder in folders:
         files = list(files_under(folder, {root.resolve()}))
-        pictures = [str(path) for path in files if path.suffix.lower() in SUFFIXES]
+        pictures = [str(path) for path in files if names_picture(path)]
         unsupported += [path for path in files if path.suffix.lower() in _UNSUPPORTED]
         empty += [] if pictures else [folder.name]
         paths += pictures
         labels += [unicodedata.normalize("NFC", folder.name)] * len(pictures)
-    loose = [e.name for e in entries if e.suffix.lower() in SUFFIXES and not e.is_dir()]
+    loose = [e.name for e in entries if names_picture(e) and not e.is_dir()]
     passed_over: dict[str, Sequence[object]] = {
         "Pictures outside any class folder": loose,
         "Pictures to convert to JPEG or PNG first": unsupported,

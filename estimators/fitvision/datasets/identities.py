@@ -10,8 +10,8 @@ from pathlib import Path
 import numpy as np
 
 from fitvision._utils.messages import first_few, unknown
-from fitvision.datasets.decoding import SUFFIXES
-from fitvision.datasets.folders import files_under
+from fitvision.datasets.decoding import SUFFIXES, names_picture
+from fitvision.datasets.folders import pictures_under
 
 MARKET_SPLITS = {"train": "bounding_box_train", "query": "query", "gallery": "bounding_box_test"}
 PARTIAL_SPLITS = {
@@ -37,7 +37,7 @@ def folder_named(root: Path, *names: str) -> Path | None:
 
 
 def _pictures(folder: Path) -> list[Path]:
-    pictures = [path for path in files_under(folder, set()) if path.suffix.lower() in SUFFIXES]
+    pictures = pictures_under(folder)
     if not pictures:
         raise ValueError(f"{folder} has no pictures. Their names end in {', '.join(SUFFIXES)}.")
     return pictures
@@ -86,7 +86,7 @@ def load_market(dir: _Path, split: str = "train") -> tuple[np.ndarray, np.ndarra
         raise ValueError(unknown("split", split, MARKET_SPLITS))
     folder = folder_named(root, MARKET_SPLITS[split])
     if folder is None:
-        if not any(path.suffix.lower() in SUFFIXES for path in root.glob("*")):
+        if not any(map(names_picture, root.glob("*"))):
             raise FileNotFoundError(
                 f"{root} has neither pictures nor a folder {MARKET_SPLITS[split]}. Give the folder "
                 f"that holds {', '.join(MARKET_SPLITS.values())}."

@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from fitvision._utils.messages import first_few, warn
+from fitvision._utils.messages import warn
+from fitvision.datasets.annotations import Notes
 from fitvision.structures import Instances, masks
 from fitvision.structures.frames import Frame
 from fitvision.structures.objects import Bitmaps, Objects
@@ -61,20 +62,14 @@ class ObjectTable:
 
 
 def _trainable(truth: np.ndarray, numbers: Mapping[Any, int], name: str) -> list[Instances]:
-    kept, flat, outside = [], [], []
+    kept, notes = [], Notes()
     for row, given in enumerate(truth):
         found = given[:]
-        found.boxes = given.boxes.clip(0, given.image_size[::-1] * 2)
-        has_area = (found.boxes[:, 2:] > found.boxes[:, :2]).all(1)
-        clipped = has_area & (np.abs(found.boxes - given.boxes) > 1).any(1)
-        flat += [f"sample {row}, object {index}" for index in np.flatnonzero(~has_area)]
-        outside += [f"sample {row}, object {index}" for index in np.flatnonzero(clipped)]
+        has_area = notes.clip_boxes(found, f"sample {row}, object {{}}".format)
         wanted = has_area & np.array([label in numbers for label in found.labels.tolist()], bool)
         kept.append(found[wanted if found.iscrowd is None else wanted & ~found.iscrowd])
-    notes = {"Dropped, as they have no area": flat, "Clipped to the picture": outside}
-    if flat or outside:
-        listed = (f"{k} ({len(v)}): {first_few(v, '; ')}." for k, v in notes.items() if v)
-        warn(f"Boxes in {name}: {' '.join(listed)}")
+    if str(notes):
+        warn(f"Boxes in {name}: {notes}")
     return kept
 
 

@@ -126,7 +126,7 @@ class Pictures:
             return height, width
         try:
             with decoding.opened(path) as image:
-                return image.size if decoding.is_sideways(image) else image.size[::-1]
+                return decoding.size_of(image)
         except Exception as error:
             raise self._problem(index, path, error) from error
 
@@ -212,8 +212,7 @@ class Pictures:
             with decoding.opened(path) as image:
                 if image.mode not in ("L", "RGB"):
                     return None
-                width, height = image.size[::-1] if decoding.is_sideways(image) else image.size
-                return Survey((len(image.mode), height, width), "uint8", 0, 255)
+                return Survey((len(image.mode), *decoding.size_of(image)), "uint8", 0, 255)
         except Exception as error:
             raise self._problem(index, path, error) from error
 

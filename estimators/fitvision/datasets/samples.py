@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from fitvision._utils.messages import warn
 from fitvision.datasets.arrays import as_nchw, check_finite, from_tensor, is_opaque, real
-from fitvision.datasets.decoding import SUFFIXES, is_path
+from fitvision.datasets.decoding import is_path, names_picture
 from fitvision.datasets.errors import UnreadableImageError
 from fitvision.datasets.pictures import Pictures, Survey
 from fitvision.datasets.spec import InputSpec, family_of
@@ -33,11 +33,7 @@ def _are_pairs(X: Any) -> bool:
     image, label = first[:2]
     if isinstance(image, np.ndarray | Tensor):
         return image.ndim > np.ndim(from_tensor(label))
-    return isinstance(image, Image.Image) or _looks_like_file(image)
-
-
-def _looks_like_file(item: Any) -> bool:
-    return is_path(item) and str(item).lower().endswith(SUFFIXES)
+    return isinstance(image, Image.Image) or names_picture(image)
 
 
 def listed(X: Any) -> Any:
@@ -57,6 +53,8 @@ def labels_within(X: Any) -> np.ndarray | None:
 
 def as_samples(X: Any, layout: str, name: str = "X", channels: int | None = None) -> Samples:
     """Check X and sort it into one of the two forms, reading no picture."""
+    if type(X) is np.ndarray and X.ndim > 2:
+        return _as_array(X, layout, name, channels)
     if is_path(X) or isinstance(X, Image.Image):
         raise TypeError(
             f"{name} must hold many pictures. For one, pass [picture]; for a folder of classes, "
@@ -86,7 +84,7 @@ def as_samples(X: Any, layout: str, name: str = "X", channels: int | None = None
 def _stacked(X: Any, name: str) -> Any:
     """Stack a sequence whose items agree in shape and dtype; else give it as a 1-D array."""
     if hasattr(X, "columns"):
-        if X.shape[1] > 1 and len(X) and any(map(_looks_like_file, np.asarray(X[:1])[0])):
+        if X.shape[1] > 1 and len(X) and any(map(names_picture, np.asarray(X[:1])[0])):
             raise ValueError(f"{name} has paths among other columns. Pass that column alone.")
         column = np.asarray(X)[:, 0] if X.shape[1] == 1 and len(X) else None
         return column if column is not None and _holds_pictures(column) else X
@@ -94,7 +92,7 @@ def _stacked(X: Any, name: str) -> Any:
         X = np.asarray(X) if hasattr(X, "__array__") else X
         if not (isinstance(X, np.ndarray) and X.dtype.kind in "OU"):
             return X
-        if X.ndim == 2 and X.shape[1] == 1 and len(X) and _looks_like_file(X[0, 0]):
+        if X.ndim == 2 and X.shape[1] == 1 and len(X) and names_picture(X[0, 0]):
             return X[:, 0]
         if X.ndim != 1:
             return X

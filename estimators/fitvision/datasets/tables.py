@@ -22,7 +22,7 @@ def encoding_of(path: Path) -> str:
     with open(path, "rb") as file:
         start = file.read(4)
         if start.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b")):
-            raise ValueError(f"{path} is a workbook or an archive. Save or unpack it as CSV.")
+            raise ValueError(f"{path} is a workbook or an archive. Unpack it, or save it as CSV.")
         if start.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
             return "utf-32"
         if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
@@ -56,6 +56,13 @@ def lines_of(path: Path, encoding: str | None = None) -> Iterator[str]:
             yield line.lstrip("\ufeff").rstrip("\x1a")
 
 
+def _swallowed_rows(cells: list[str], delimiter: str) -> bool:
+    """Tell whether the further lines of the last cell look like rows, and not like a note."""
+    further = [line for line in cells[-1].splitlines()[1:] if line.strip()]
+    alike = sum(line.count(delimiter) >= len(cells) - 1 for line in further)
+    return 2 * alike > len(further)
+
+
 def _parse(lines: Iterable[str], delimiter: str) -> Iterator[Row]:
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
     line = 1
@@ -64,7 +71,7 @@ def _parse(lines: Iterable[str], delimiter: str) -> Iterator[Row]:
             cells = [cell.strip() for cell in cells]
             while cells and not cells[-1]:
                 cells.pop()
-            if any("\n" in cell for cell in cells[-1:]) and reader.line_num > line + 1:
+            if reader.line_num > line + 1 and cells and _swallowed_rows(cells, delimiter):
                 raise csv.Error("a quote is never closed")
             if cells:
                 yield line, cells

@@ -41,6 +41,11 @@ class DatasetInputs:
         return item[0] if isinstance(item, tuple | list) else item
 
 
+def _is_plain_subset(dataset: Any) -> bool:
+    """A subclass may change the items, as one that adds a transform does."""
+    return isinstance(dataset, Subset) and type(dataset).__getitem__ is Subset.__getitem__
+
+
 def inputs_of(dataset: Any) -> Any:
     """Give the inputs in their quickest form: an array, paths, or a lazy view."""
     if isinstance(dataset, DataLoader | IterableDataset):
@@ -48,7 +53,7 @@ def inputs_of(dataset: Any) -> Any:
             f"X is a {type(dataset).__name__}, which cannot be indexed. Give a Dataset with "
             "__getitem__ and __len__, such as loader.dataset."
         )
-    if isinstance(dataset, Subset):
+    if _is_plain_subset(dataset):
         return inputs_of(dataset.dataset)[np.asarray(dataset.indices, np.intp)]
     if type(dataset) is TensorDataset:
         return from_tensor(dataset.tensors[0])
@@ -62,7 +67,7 @@ def inputs_of(dataset: Any) -> Any:
 
 def labels_of(dataset: Any) -> np.ndarray | None:
     """Give the labels that the items carry, without reading pictures where that is possible."""
-    if isinstance(dataset, Subset):
+    if _is_plain_subset(dataset):
         labels = labels_of(dataset.dataset)
         return None if labels is None else labels[np.asarray(dataset.indices, np.intp)]
     if type(dataset) is TensorDataset:

@@ -12,9 +12,8 @@ import numpy as np
 
 from fitvision._utils.messages import unknown
 from fitvision.datasets.annotations import Collector, Size, class_name, upright_size
-from fitvision.datasets.decoding import SUFFIXES
 from fitvision.datasets.documents import read_text, read_yaml
-from fitvision.datasets.folders import files_under
+from fitvision.datasets.folders import pictures_under
 from fitvision.structures import Instances
 
 MAX_CLASSES, MAX_KEYPOINTS = 100_000, 10_000
@@ -63,7 +62,7 @@ class Description:
         for entry in entries if isinstance(entries, list) else [entries]:
             place = self._locate(str(entry).replace("\\", "/"))
             if place.is_dir():
-                found += [f for f in files_under(place, set()) if f.suffix.lower() in SUFFIXES]
+                found += pictures_under(place)
             else:
                 lines = read_text(place, 256 << 20).replace("\\", "/").splitlines()
                 found += [place.parent / line.strip() for line in lines if line.strip()]
@@ -71,8 +70,9 @@ class Description:
 
     def _locate(self, entry: str) -> Path:
         here = self.file.parent
-        base = here / str(self.content.get("path") or "").replace("\\", "/")
+        base = here / os.path.expanduser(str(self.content.get("path") or "").replace("\\", "/"))
         # Exports often start with a "../" too many, or keep the path of another machine.
+        entry = os.path.expanduser(entry)
         places = [b / name for b in (base, here) for name in (entry, entry.removeprefix("../"))]
         if found := next((place for place in places if place.exists()), None):
             return Path(os.path.normpath(found))
@@ -226,5 +226,5 @@ def load_yolo(
     collector = Collector(f"{data.file} ({split})")
     for picture, rows in zip(pictures, parsed, strict=True):
         found = _instances(list(rows.values()), upright_size(picture)[0], data, masks)
-        collector.add(os.path.normpath(picture), found, list(rows), slack=1)
+        collector.add(os.path.normpath(picture), found, list(rows))
     return collector.result(f"files such as {label_file(pictures[0])}")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import os
 import shutil
 from collections.abc import Sequence
@@ -12,19 +11,22 @@ from typing import Any
 import numpy as np
 
 from fitvision._utils.messages import warn
-from fitvision.checkpoint.journal import replace_file
-from fitvision.datasets.annotations import Size, class_list, labelled_files
+from fitvision.datasets.documents import write_yaml
+from fitvision.datasets.writing import class_list, labelled_files
 from fitvision.datasets.yolo import Description
 from fitvision.metrics import similarity
 from fitvision.structures import Instances, masks
+from fitvision.structures.frames import Size
 
 
-def _numbers(found: Instances, index: int, size: Size) -> np.ndarray:
+def _numbers(found: Instances, index: int, size: Size, point_size: int) -> np.ndarray:
     scale = np.array(size[::-1])
     low, high = found.boxes[index].reshape(2, 2) / scale
     box = np.concatenate([(low + high) / 2, high - low])
     if found.keypoints is not None:
         points = found.keypoints[index] / [*scale, 1]
+        if point_size == 2:  # with no visibility, a place outside the picture says "unlabelled"
+            points = np.where(points[:, 2:] > 0, points[:, :2], -1)
         return np.concatenate([box, points.ravel()])
     if found._shapes is None:
         return box
@@ -42,11 +44,12 @@ def _empty_masks(found: Instances) -> np.ndarray:
     return masks.areas(similarity.run_lengths(found)) == 0
 
 
-def _lines(found: Instances, size: Size, numbers: dict[str, int]) -> str:
-    return "".join(
-        f"{numbers[str(label)]} {' '.join(f'{v:.9g}' for v in _numbers(found, index, size))}\n"
+def _lines(found: Instances, size: Size, numbers: dict[str, int], point_size: int) -> str:
+    rows = (
+        [numbers[str(label)], *_numbers(found, index, size, point_size)]
         for index, label in enumerate(found.labels.tolist())
     )
+    return "".join(" ".join(f"{value:.9g}" for value in row) + "\n" for row in rows)
 
 
 def _description(
@@ -67,16 +70,24 @@ def _description(
                 skeleton=earlier.skeleton,
             )
     posed = [found for _, found, _ in rows if len(found)]
-    shapes = {() if f.keypoints is None else f.keypoints.shape[1:] for f in posed}
-    if len(shapes | ({tuple(content.get("kpt_shape", ()))} if file.exists() else set())) > 1:
+    counts = {0 if f.keypoints is None else f.keypoints.shape[1] for f in posed}
+    if len(counts | ({earlier.n_points} if file.exists() else set())) > 1:
         raise ValueError(f"Every object in {file.parent} needs the same number of keypoints.")
-    if any(shapes):
-        content["kpt_shape"] = list(shapes.pop())
+    if any(counts):
+        content.setdefault("kpt_shape", [counts.pop(), 3])
         if posed[0].flip_idx is not None:
             content["flip_idx"] = posed[0].flip_idx.tolist()
         if posed[0].skeleton is not None:
             content["skeleton"] = posed[0].skeleton.tolist()
     return {**{k: v for k, v in content.items() if v is not None}, "names": dict(enumerate(names))}
+
+
+def _is_listed(file: Path, split: str) -> bool:
+    """Tell whether the description has pictures for this split, wherever it keeps them."""
+    try:
+        return bool(Description.read(file).pictures(split))
+    except (FileNotFoundError, ValueError):
+        return False
 
 
 def write_yolo(
@@ -121,13 +132,11 @@ def write_yolo(
     >>> load_yolo(write_yolo([f"{folder}/a.png"], [target], f"{folder}/set"))[1][0].boxes
     array([[1., 2., 5., 8.]])
     """
-    import yaml
-
     root, rows = Path(dir).expanduser().absolute(), labelled_files(X, y)
     if not split.replace("-", "_").isidentifier() or split in ("names", "nc", "path", "download"):
         raise ValueError(f"split={split!r} cannot name a split. Use one such as 'train' or 'val'.")
     pictures, labels = root / "images" / split, root / "labels" / split
-    if pictures.exists() or labels.exists():
+    if pictures.exists() or labels.exists() or _is_listed(root / "data.yaml", split):
         raise FileExistsError(f"{root} already has a split {split!r}. Remove it, or name another.")
     for what, marks in (("crowd regions", similarity.crowds), ("empty masks", _empty_masks)):
         marked = [marks(found) for _, found, _ in rows]
@@ -136,6 +145,7 @@ def write_yolo(
             rows = [(path, f[~m], size) for (path, f, size), m in zip(rows, marked, strict=True)]
     content = {**_description(root / "data.yaml", rows, classes), split: f"images/{split}"}
     numbers = {name: number for number, name in content["names"].items()}
+    point_size = content.get("kpt_shape", [0, 3])[1]
     stems: set[str] = set()
     try:
         pictures.mkdir(parents=True)
@@ -146,9 +156,8 @@ def write_yolo(
                 stem += f"_{index}"
             stems.add(stem.casefold())
             shutil.copyfile(path, pictures / (stem + Path(path).suffix))
-            (labels / f"{stem}.txt").write_text(_lines(found, size, numbers), "utf-8")
-        text = yaml.safe_dump(content, allow_unicode=True, sort_keys=False)
-        replace_file(root / "data.yaml", functools.partial(Path.write_bytes, data=text.encode()))
+            (labels / f"{stem}.txt").write_text(_lines(found, size, numbers, point_size), "utf-8")
+        write_yaml(root / "data.yaml", content)
     except BaseException:
         for folder in (pictures, labels):
             shutil.rmtree(folder, ignore_errors=True)

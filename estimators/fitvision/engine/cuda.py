@@ -43,10 +43,9 @@ def compiled(forward: Callable[..., Any], device: torch.device) -> Callable[...,
 
 def out_of_memory(error: Exception, batch_size: int | None, size: Any) -> torch.OutOfMemoryError:
     """Say what to change when the device is full."""
-    half = max((batch_size or 2) // 2, 1)
-    smaller = f"batch_size={half} with accumulate=2" if batch_size else "a smaller batch_size"
-    pixels = f", an image_size below {size}" if size else ""
-    return torch.OutOfMemoryError(
-        f"The device ran out of memory. Try {smaller}{pixels}, freezing more stages, or a smaller "
-        f"model. {error}"
-    )
+    mends = [] if batch_size else ["a smaller batch_size"]
+    if batch_size and batch_size > 1:
+        mends.append(f"batch_size={batch_size // 2} with twice the accumulate")
+    mends += [f"an image_size below {size}"] if size else []
+    listed = ", ".join([*mends, "freezing more stages, or a smaller model"])
+    return torch.OutOfMemoryError(f"The device ran out of memory. Try {listed}. {error}")

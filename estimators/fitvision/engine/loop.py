@@ -130,10 +130,12 @@ class Run:
             self._agree()
         self.end_epoch()
 
-    def end_epoch(self) -> None:
+    def end_epoch(self, *, weights_checked: bool = False) -> None:
         """Add the epoch to the history, and tell the callbacks."""
         self.between_steps = False
-        self.check_finite()
+        self.meter.read()
+        if not weights_checked:
+            self.check_finite()
         self.meter.pool(self.team)
         if not (means := self.team.agree(self.meter.means())):
             raise ValueError("The training data gave no batches.")

@@ -15,8 +15,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-PRECISIONS = ("auto", "float32", "float64", "bfloat16", "float16")
+from fitvision._utils.messages import warn
 
+PRECISIONS = ("auto", "float32", "float64", "bfloat16", "float16")
+_CPU = torch.device("cpu")
 
 _this_process = os.getpid  # a forked worker must make its own claim
 
@@ -53,6 +55,8 @@ def resolve_device(device: Any) -> torch.device:
     device = f"cuda:{device}" if isinstance(device, Integral) else device
     if device == "auto":
         device = automatic_device()
+    if device == "cpu":
+        return _CPU
     try:
         chosen = torch.device(device)
     except RuntimeError:
@@ -60,13 +64,23 @@ def resolve_device(device: Any) -> torch.device:
             f"Unknown device {device!r}. Use 'auto', 'cpu', 'cuda', 'cuda:1' or 'mps'."
         ) from None
     if chosen.type == "cpu":
-        return torch.device("cpu")
+        return _CPU
     if chosen.type == "mps" and torch.backends.mps.is_available():
         return torch.device("mps", 0)
     if chosen.type == "cuda" and (chosen.index or 0) < torch.cuda.device_count():
         index = torch.cuda.current_device() if chosen.index is None else chosen.index
         return torch.device("cuda", index)
     raise ValueError(f"device={str(device)!r} is not available here. Use device='auto' or 'cpu'.")
+
+
+def available(saved: Any, fallback: str) -> Any:
+    """Give a saved ``device`` parameter, or warn that this machine lacks it."""
+    try:
+        resolve_device(saved)
+    except (ValueError, TypeError, IndexError):
+        warn(f"There is no {saved} device here; device is now {fallback!r}.")
+        return fallback
+    return saved
 
 
 def has_bfloat16(device: torch.device) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Collection, Sequence
 from contextlib import nullcontext, suppress
 from typing import Any
@@ -57,7 +58,7 @@ def can_stack(run: Run, names: Collection[str]) -> bool:
         torch.stack(list(losses.values())).sum().backward()
     except Exception:  # an ordinary fit reports what is wrong with the module itself
         return False
-    return not isinstance(run.optimizer, torch.optim.LBFGS)
+    return not isinstance(run.optimizer, torch.optim.LBFGS)  # which a factory may have made
 
 
 class _Stack:
@@ -74,26 +75,48 @@ class _Stack:
             joint = torch.stack([member[name].detach() for member in self.members])
             for member, part in zip(self.members, joint, strict=True):
                 member[name].data = part
-            self.tensors[name] = joint.detach().requires_grad_(self.members[0][name].requires_grad)
-        self.trained = {name: t for name, t in self.tensors.items() if t.requires_grad}
+            self.tensors[name] = joint
+        self.trained = [name for name in names if self.members[0][name].requires_grad]
         self.gradients: dict[str, Tensor] = {}
-        self.steppers = [stepping.Stepper(run.optimizer) for run in runs]
+        self.steps = stepping.JointSteps([run.optimizer for run in runs])
 
-    def _backward(self, batches: Sequence[Batch]) -> list[dict[str, Tensor]]:
-        losses = _stacked_losses(self.runs[0], self.tensors, batches)
+    def _backward(self, batches: Sequence[Batch], part: slice) -> list[dict[str, Tensor]]:
+        """Set the gradients of these members, and give their losses."""
+        tensors = {name: joint[part] for name, joint in self.tensors.items()}
+        trained = [tensors[name].requires_grad_() for name in self.trained]
+        losses = _stacked_losses(self.runs[0], tensors, batches[part])
         total = functools.reduce(torch.add, losses.values())
-        found = torch.autograd.grad(total.sum(), list(self.trained.values()), allow_unused=True)
-        for (name, joint), gradient in zip(self.trained.items(), found, strict=True):
+        found = torch.autograd.grad(total.sum(), trained, allow_unused=True)
+        for name, gradient in zip(self.trained, found, strict=True):
             if gradient is not None and name not in self.gradients:
-                self.gradients[name] = torch.empty_like(joint)
-                for member, part in zip(self.members, self.gradients[name], strict=True):
-                    member[name].grad = part
+                self.gradients[name] = torch.empty_like(self.tensors[name])
+                for member, own in zip(self.members, self.gradients[name], strict=True):
+                    member[name].grad = own
             if gradient is not None:
-                self.gradients[name].copy_(gradient)
+                self.gradients[name][part] = gradient
         named = {name: loss.detach().unbind() for name, loss in {**losses, "loss": total}.items()}
         return [
             dict(zip(named, values, strict=True)) for values in zip(*named.values(), strict=True)
         ]
+
+    def _step(self, batches: Sequence[Batch]) -> None:
+        """Step every member. One that has diverged goes on to the epoch's end, unrecorded."""
+        results: list[dict[str, Tensor]] = []
+        for _, alike in itertools.groupby(batches, len):  # folds differ in their last batch
+            done = len(results)
+            results += self._backward(batches, slice(done, done + len(list(alike))))
+        for run in self.runs:
+            run.begin_step()
+            run.clip_gradients()
+        self.steps()
+        for run, batch, losses in zip(self.runs, batches, results, strict=True):
+            if run not in self.failed:
+                try:
+                    run.end_step([batch], [losses])
+                except DivergedError:
+                    self.failed.add(run)
+                for callback in run.callbacks:
+                    callback.on_step_end(run)
 
     def train_epoch(self) -> None:
         sources = {id(run.source): run.source for run in self.runs}
@@ -101,29 +124,18 @@ class _Stack:
         epochs = (source.batches(self.runs[0].epoch, 0) for source in sources.values())
         for drawn in zip(*epochs, strict=True):
             by_source = dict(zip(sources, drawn, strict=True))
-            batches = [by_source[id(run.source)] for run in self.runs]
-            steps = zip(self.runs, self.steppers, batches, self._backward(batches), strict=True)
-            for run, stepper, batch, losses in steps:
-                if run not in self.failed:
-                    try:
-                        run.begin_step()
-                        run.clip_gradients()
-                        stepper()
-                        run.end_step([batch], [losses])
-                    except DivergedError:
-                        self.failed.add(run)
-                    for callback in run.callbacks:
-                        callback.on_step_end(run)
-        for run in self.runs:
+            self._step([by_source[id(run.source)] for run in self.runs])
+        sums = [(self.tensors[n] * 0).reshape(len(self.runs), -1).sum(1) for n in self.trained]
+        for run, finite in zip(self.runs, (torch.stack(sums).sum(0) == 0).tolist(), strict=True):
             if run not in self.failed:
                 self.failed.add(run)
                 with suppress(DivergedError):
-                    run.end_epoch()
+                    run.end_epoch(weights_checked=finite)
                     self.failed.remove(run)
 
 
 def train_together(runs: Sequence[Run], names: Collection[str]) -> list[Run]:
-    """Train runs whose batches have equal shapes, and give those that did not diverge.
+    """Train runs that have equally many batches, and give those that did not diverge.
 
     ``names`` are the tensors that differ between them. The first run's network stands for all.
     """

@@ -1,57 +1,81 @@
-"""An optimizer step without torch's bookkeeping, which on a small network outweighs the kernel."""
+"""Optimizer steps without torch's bookkeeping, which on a small network outweighs the kernel."""
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim import optimizer as _base
+
+_Group = dict[str, Any]
+
+
+def _calls(optimizer: Optimizer) -> Iterator[tuple[Any, list[list[Any]], list[Tensor], _Group]]:
+    """Give each group's kernel, its tensors, its step counts, and the group."""
+    for group in optimizer.param_groups:
+        parameters = group["params"]
+        states = [optimizer.state[p] for p in parameters]
+        decoupled = type(optimizer) is torch.optim.AdamW or group.get("decoupled_weight_decay")
+        kernel = torch._fused_adamw_ if decoupled else torch._fused_adam_
+        moments = ([state[name] for state in states] for name in ("exp_avg", "exp_avg_sq"))
+        tensors = [parameters, [p.grad for p in parameters], *moments, []]
+        yield kernel, tensors, [state["step"] for state in states], group
+
+
+def _apply(kernel: Any, tensors: list[list[Any]], counts: list[Tensor], group: _Group) -> None:
+    beta1, beta2 = group["betas"]
+    kernel(
+        *tensors,
+        counts,
+        lr=group["lr"],
+        beta1=beta1,
+        beta2=beta2,
+        weight_decay=group["weight_decay"],
+        eps=group["eps"],
+        amsgrad=False,
+        maximize=group["maximize"],
+    )
 
 
 def step(optimizer: Optimizer) -> None:
     """Do what ``optimizer.step()`` does; for a plain fused Adam, by calling its kernel."""
-    Stepper(optimizer)()
+    if not _is_plain_fused_adam(optimizer):
+        optimizer.step()
+        return
+    with torch.no_grad():
+        for kernel, tensors, counts, group in _calls(optimizer):
+            torch._foreach_add_(counts, 1)
+            _apply(kernel, tensors, counts, group)
 
 
-class Stepper:
-    """Takes an optimizer's steps for as long as its gradients stay the same tensors."""
+class JointSteps:
+    """Steps many optimizers, for as long as their gradients stay the same tensors."""
 
-    def __init__(self, optimizer: Optimizer) -> None:
-        self.optimizer = optimizer
+    def __init__(self, optimizers: Sequence[Optimizer]) -> None:
+        self.optimizers = optimizers
         self._calls: list[tuple[Any, ...]] = []
 
     def _bind(self) -> None:
-        optimizer = self.optimizer
-        for group in optimizer.param_groups:
-            parameters = group["params"]
-            states = [optimizer.state[p] for p in parameters]
-            decoupled = type(optimizer) is torch.optim.AdamW or group.get("decoupled_weight_decay")
-            kernel = torch._fused_adamw_ if decoupled else torch._fused_adam_
-            moments = ([state[name] for state in states] for name in ("exp_avg", "exp_avg_sq"))
-            tensors = parameters, [p.grad for p in parameters], *moments, []
-            self._calls.append((kernel, tensors, [state["step"] for state in states], group))
+        self._calls = [call for optimizer in self.optimizers for call in _calls(optimizer)]
+        counts = [count for call in self._calls for count in call[2]]
+        self._counts = torch.stack(counts)
+        for count, part in zip(counts, self._counts, strict=True):
+            count.data = part  # so that one addition advances them all
 
     def __call__(self) -> None:
         if not self._calls:
-            if not _is_plain_fused_adam(self.optimizer):
-                self.optimizer.step()
+            if not all(map(_is_plain_fused_adam, self.optimizers)):
+                for optimizer in self.optimizers:
+                    optimizer.step()
                 return
             self._bind()
         with torch.no_grad():
-            for kernel, tensors, counts, group in self._calls:
-                torch._foreach_add_(counts, 1)
-                kernel(
-                    *tensors,
-                    counts,
-                    lr=group["lr"],
-                    beta1=group["betas"][0],
-                    beta2=group["betas"][1],
-                    weight_decay=group["weight_decay"],
-                    eps=group["eps"],
-                    amsgrad=False,
-                    maximize=group["maximize"],
-                )
+            self._counts += 1
+            for call in self._calls:
+                _apply(*call)
 
 
 def _is_plain_fused_adam(optimizer: Optimizer) -> bool:

@@ -8,7 +8,7 @@ from torch.nn import functional as F
 
 def keypoint_losses(
     predicted: Tensor, truth: Tensor, boxes: Tensor, live: Tensor, sigmas: Tensor
-) -> tuple[Tensor, Tensor, Tensor]:
+) -> dict[str, Tensor]:
     """Give one less the keypoint similarity, the visibility's cross-entropy, and the distance.
 
     ``predicted`` is (objects, slots, K, 2 or 3): pixels, and any visibility logit. ``truth`` is
@@ -22,10 +22,11 @@ def keypoint_losses(
     squared = (predicted[..., :2] - truth[:, None, :, :2]).square().sum(3) / area
     similarity = (weights * (1 - (-squared / (8 * sigmas**2)).exp())).sum()
     distance = (weights * (squared + 1e-6).sqrt()).sum()
-    if predicted.shape[3] == 2:
-        return similarity, similarity.new_zeros(()), distance
-    logits = predicted[..., 2]
-    errors = F.binary_cross_entropy_with_logits(
-        logits, labelled.expand_as(logits), reduction="none"
-    )
-    return similarity, (slots * errors).sum() / logits.shape[2], distance
+    visibility = similarity.new_zeros(())
+    if predicted.shape[3] > 2:
+        logits = predicted[..., 2]
+        errors = F.binary_cross_entropy_with_logits(
+            logits, labelled.expand_as(logits), reduction="none"
+        )
+        visibility = (slots * errors).sum() / logits.shape[2]
+    return {"keypoint": similarity, "visibility": visibility, "distance": distance}

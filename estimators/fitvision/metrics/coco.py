@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -67,8 +67,7 @@ class Evaluation:
             if len(found) and found.scores is None:
                 raise ValueError("its predictions have no scores")
             for whose, objects in (("true", truth), ("predicted", found)):
-                field = {"masks": objects._shapes, "keypoints": objects.keypoints}
-                if len(objects) and field.get(self.kind, ()) is None:
+                if len(objects) and self.kind not in objects:
                     raise ValueError(f"its {whose} objects have no {self.kind}")
             labels = truth.labels.tolist(), found.labels.tolist()
             for label in {*labels[0], *labels[1]}:
@@ -175,6 +174,15 @@ def _curve(outcomes: list[_Outcome]) -> tuple[np.ndarray, np.ndarray]:
     return curve, final
 
 
+def _size_of(objects: Any) -> Any:
+    """Give the picture's size, if these objects state it or their masks show it."""
+    if not isinstance(objects, Mapping):
+        return getattr(objects, "image_size", None)
+    shape = tuple(getattr(objects.get("masks"), "shape", ()))
+    stated = objects.get("image_size")
+    return tuple(stated) if stated is not None else shape[1:] if len(shape) == 3 else None
+
+
 def evaluated(y_true: Any, y_pred: Iterable[Any], kind: str, sigmas: Any) -> Evaluation:
     """Match each picture's predictions to its truth."""
     evaluation = Evaluation(kind, sigmas)
@@ -182,8 +190,9 @@ def evaluated(y_true: Any, y_pred: Iterable[Any], kind: str, sigmas: Any) -> Eva
     if len(y_true) != len(y_pred):
         raise ValueError(f"y_true has {len(y_true)} pictures, and y_pred has {len(y_pred)}.")
     for row, (truth, found) in enumerate(zip(y_true, y_pred, strict=True)):
-        found = as_instances(found, f"Sample {row} of y_pred", getattr(truth, "image_size", None))
-        truth = as_instances(truth, f"Sample {row} of y_true", found.image_size)
+        size = _size_of(truth) or _size_of(found)
+        found = as_instances(found, f"Sample {row} of y_pred", size)
+        truth = as_instances(truth, f"Sample {row} of y_true", size or found.image_size)
         evaluation.add(with_room(truth, truth.image_size or found.image_size), found)
     return evaluation
 

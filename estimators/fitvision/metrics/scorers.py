@@ -5,19 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from fitvision._utils.messages import unknown
+from fitvision._utils.messages import first_few, unknown
+from fitvision._utils.wrappers import unwrapped
 from fitvision.metrics.coco import KINDS
 
 _FIGURES = ("AP", "AP50", "AP75", "recall", "AP_small", "AP_medium", "AP_large")
-
-
-def unwrapped(estimator: Any, X: Any) -> tuple[Any, Any]:
-    """Give the estimator inside any pipelines and searches, and X as it gets it."""
-    while hasattr(estimator, "steps") or hasattr(estimator, "best_estimator_"):
-        if len(getattr(estimator, "steps", ())) > 1:
-            X = estimator[:-1].transform(X)
-        estimator = estimator[-1] if hasattr(estimator, "steps") else estimator.best_estimator_
-    return estimator, X
 
 
 @dataclass(frozen=True)
@@ -31,6 +23,10 @@ class _Scorer:
         figures = estimator.evaluate(X, y, kind=self.kind)
         if self.label is None:
             return figures[self.figure]
+        if self.label not in (known := [*estimator.classes_.tolist(), *figures["AP_by_class"]]):
+            raise ValueError(
+                f"label={self.label!r} is none of {first_few(list(dict.fromkeys(known)))}."
+            )
         return figures["AP_by_class"].get(self.label, float("nan"))
 
 

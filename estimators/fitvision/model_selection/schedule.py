@@ -15,7 +15,7 @@ from PIL.Image import Image
 from sklearn.base import clone
 from sklearn.utils import _safe_indexing
 
-from fitvision._estimators import identity, stacking
+from fitvision._estimators import digests, stacking
 from fitvision._estimators.stacking import OF_DESCENT, Place, SetUp
 from fitvision.datasets.torch_datasets import DatasetInputs
 
@@ -38,7 +38,7 @@ def _glance(values: Any, rows: np.ndarray) -> Any:
         return None
     some = _safe_indexing(values, rows)
     items = some.to_numpy() if hasattr(some, "to_numpy") else some
-    return [id(item) if isinstance(item, Image) else identity.digest(item) for item in items]
+    return [id(item) if isinstance(item, Image) else digests.digest(item) for item in items]
 
 
 class Schedule:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -92,3 +92,19 @@ class BuiltIn(nn.Module):
         for buffer, values in ((self.scale.mean, described.mean), (self.scale.std, described.std)):
             given = torch.tensor(values)
             buffer.copy_(given if len(given) == len(buffer) else given.mean())
+
+
+def _backbone_prefix(names: Iterable[str]) -> str:
+    parts = {name.split(".")[1] for name in names if name.startswith("body.")}
+    wrapped = parts in ({"network"}, {"backbone", "neck"})
+    return f"body.{min(parts)}." if wrapped else "body."
+
+
+def renamed_for(net: nn.Module, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Name a backbone's weights as ``net`` does, whichever task they were trained for."""
+    old, new = _backbone_prefix(weights), _backbone_prefix(net.state_dict())
+    moves = isinstance(net, BuiltIn) and old != new
+    return {
+        new + name.removeprefix(old) if moves and name.startswith(old) else name: tensor
+        for name, tensor in weights.items()
+    }

@@ -14,12 +14,12 @@ from typing import Any
 
 from torch import Tensor
 
+from fitvision._utils.files import replace_file
 from fitvision._utils.messages import first_few
 from fitvision._utils.modules import put
 from fitvision._utils.seeds import generators_restored
 from fitvision._version import __version__
 from fitvision.checkpoint import CheckpointError, codec, folder, pickled, rotation, tensors
-from fitvision.checkpoint.journal import replace_file
 from fitvision.nets import descriptions
 from fitvision.nets.building import build
 from fitvision.nets.built_in import GRAPH, Architecture
@@ -66,7 +66,7 @@ def read(path: Path, *, convert: bool = True) -> WeightFile:
             None if classes is None else classes.tolist(),
         )
     checkpoint = pickled.read(path)
-    weights = pickled.weights_of(checkpoint, path, ("ema", "model", "state_dict"))
+    weights = pickled.weights_of(checkpoint, path, ("ema", "model"))
     content = checkpoint if isinstance(checkpoint, dict) else {}
     described = content.get("architecture")
     described = described if isinstance(described, dict) and "input_shape" in described else None

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from fitvision._utils.modules import copied
+from fitvision._utils.wrappers import unwrapped
 from fitvision.plotting.grid import PictureGrid, as_batch, image_samples, viewable
 from fitvision.tasks.outputs import as_matrix
 
@@ -88,7 +89,7 @@ class ActivationMapDisplay(PictureGrid):
     (3, 8, 8)
     """
 
-    maps_: np.ndarray
+    maps_ = np.empty((0, 0, 0))
 
     @classmethod
     def from_estimator(
@@ -115,6 +116,7 @@ class ActivationMapDisplay(PictureGrid):
         ax : matplotlib Axes, optional
             The area to draw in.
         """
+        estimator, X = unwrapped(estimator, X)
         samples, classes = image_samples(estimator, X, classifier=True), estimator.classes_.tolist()
         if label is not None and label not in classes:
             raise ValueError(f"label={label!r} is not in classes_, {classes}.")

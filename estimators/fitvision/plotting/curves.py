@@ -7,6 +7,7 @@ from typing import Any, Self
 
 from sklearn.utils.validation import check_is_fitted
 
+from fitvision._utils.wrappers import unwrapped
 from fitvision.plotting.grid import pyplot
 
 
@@ -40,7 +41,7 @@ class HistoryDisplay:
     @classmethod
     def from_estimator(cls, estimator: Any, *, ax: Any = None) -> Self:
         """Draw a fitted estimator's history, in ``ax`` or a new figure."""
-        check_is_fitted(estimator)
+        check_is_fitted(estimator := unwrapped(estimator)[0])
         return cls(estimator.history_).plot(ax)
 
     def plot(self, ax: Any = None) -> Self:

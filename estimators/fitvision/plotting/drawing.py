@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
+from fitvision._utils.files import replace_file
 from fitvision._utils.seeds import derive
-from fitvision.checkpoint.journal import replace_file
 from fitvision.datasets.decoding import is_path
 from fitvision.datasets.pictures import Pictures
 from fitvision.datasets.spec import InputSpec

@@ -26,10 +26,13 @@ def pyplot() -> Any:
     return optional_import("matplotlib.pyplot", "plot")
 
 
+def spaced(n: int, wanted: int) -> np.ndarray:
+    """Choose evenly spaced rows."""
+    return np.unique(np.linspace(0, n - 1, min(wanted, n)).astype(int))
+
+
 def image_samples(estimator: Estimator, X: Any, *, classifier: bool = False) -> Samples:
     """Check that ``estimator`` was fitted on images, and give X as it would predict on it."""
-    if hasattr(estimator, "steps"):
-        raise TypeError("Pass the pipeline's last step, and X as the earlier steps give it.")
     check_is_fitted(estimator)
     if isinstance(estimator, ObjectEstimator):
         raise TypeError(f"This plot is not for a {type(estimator).__name__}. Use ObjectsDisplay.")

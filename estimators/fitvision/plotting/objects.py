@@ -8,18 +8,14 @@ from typing import Any, Self
 import numpy as np
 from torch.utils.data import Dataset
 
+from fitvision._utils.wrappers import unwrapped
 from fitvision.datasets.samples import listed
 from fitvision.datasets.torch_datasets import inputs_of
 from fitvision.metrics.coco import RECALLS, THRESHOLDS, Evaluation, evaluated
-from fitvision.metrics.scorers import unwrapped
 from fitvision.plotting.drawing import draw_objects
-from fitvision.plotting.grid import PictureGrid, pyplot
+from fitvision.plotting.grid import PictureGrid, pyplot, spaced
 
 _SIDE, _MOST_NAMED = 480, 12
-
-
-def _spaced(n: int, wanted: int) -> list[int]:
-    return np.unique(np.linspace(0, n - 1, min(wanted, n)).astype(int)).tolist()
 
 
 def _pictures(X: Any) -> Any:
@@ -59,7 +55,7 @@ class ObjectsDisplay(PictureGrid):
     ) -> Self:
         """Draw a fitted estimator's predictions for ``n_images`` of X, beside ``y`` if given."""
         X = _pictures(X)
-        rows = _spaced(len(X), n_images)
+        rows = spaced(len(X), n_images).tolist()
         predicted = dict(zip(rows, estimator.predict(_rows(X, rows)), strict=True))
         return cls._drawn(X, {"truth": y, "prediction": predicted}, rows, ax)
 
@@ -69,7 +65,9 @@ class ObjectsDisplay(PictureGrid):
     ) -> Self:
         """Draw the objects of ``n_images`` of X, from either sequence or from both."""
         X = _pictures(X)
-        return cls._drawn(X, {"truth": y_true, "prediction": y_pred}, _spaced(len(X), n_images), ax)
+        return cls._drawn(
+            X, {"truth": y_true, "prediction": y_pred}, spaced(len(X), n_images).tolist(), ax
+        )
 
     @classmethod
     def _drawn(cls, X: Any, columns: Mapping[str, Any], rows: list[int], ax: Any) -> Self:

@@ -10,9 +10,9 @@ from torch.nn import functional as F
 
 from fitvision._estimators import gallery
 from fitvision._estimators.reidentifier import ReIdentifier
+from fitvision._utils.wrappers import unwrapped
 from fitvision.datasets.samples import Samples, sizes_of
-from fitvision.metrics.scorers import unwrapped
-from fitvision.plotting.grid import PictureGrid, as_batch, pyplot, viewable
+from fitvision.plotting.grid import PictureGrid, as_batch, pyplot, spaced, viewable
 
 _RIGHT, _WRONG = "#009e73", "#d55e00"  # apart for most colour-blind readers too
 
@@ -59,7 +59,7 @@ class MatchesDisplay(PictureGrid):
 
     cell_inches = 1.2
     indices_: np.ndarray
-    right_: np.ndarray
+    right_ = np.empty((0, 0), bool)
 
     @classmethod
     def from_estimator(
@@ -91,7 +91,7 @@ class MatchesDisplay(PictureGrid):
         X_gallery, (estimator, X) = unwrapped(estimator, X_gallery)[1], _reidentifier(estimator, X)
         queries, y = estimator._labelled(X, y)
         searched, labels = estimator._labelled(X_gallery, y_gallery, "_gallery")
-        rows = np.unique(np.linspace(0, len(queries) - 1, n_images).astype(int))
+        rows = spaced(len(queries), n_images)
         described = estimator._described(queries[rows]), estimator._described(searched)
         distances, places = estimator._distance().nearest(*described, min(n_neighbors, len(labels)))
         right = labels[places].astype(object) == y[rows, None].astype(object)
@@ -109,7 +109,7 @@ class MatchesDisplay(PictureGrid):
     def plot(self, ax: Any = None) -> Self:
         """Draw the rows, in ``ax`` or a new figure."""
         super().plot(ax)
-        for axes, right in zip(self.axes_[:, 1:].flat, self.right_.flat, strict=True):
+        for axes, right in zip(self.axes_[:, 1:].flat, self.right_.flat, strict=False):
             colour = _RIGHT if right else _WRONG
             style = {"fill": False, "color": colour, "linewidth": 4, "transform": axes.transAxes}
             axes.add_patch(pyplot().Rectangle((0, 0), 1, 1, **style))

@@ -11,12 +11,13 @@ from sklearn.utils.multiclass import unique_labels
 from fitvision._estimators.constraints import require
 from fitvision._estimators.targets import as_targets
 from fitvision._utils.seeds import generators_restored
+from fitvision._utils.wrappers import unwrapped
 from fitvision.datasets.augment import Augmentation
 from fitvision.datasets.loading import conform
 from fitvision.datasets.pictures import Pictures
 from fitvision.datasets.samples import listed, with_transform
 from fitvision.datasets.stores import Placement, Streamed
-from fitvision.plotting.grid import PictureGrid, as_batch, image_samples, viewable
+from fitvision.plotting.grid import PictureGrid, as_batch, image_samples, spaced, viewable
 from fitvision.structures import Batch
 
 
@@ -66,8 +67,9 @@ class AugmentationDisplay(PictureGrid):
         ax : matplotlib Axes, optional
             The area to draw in.
         """
+        estimator, X = unwrapped(estimator, X)
         samples, spec = image_samples(estimator, X), estimator._spec
-        rows = np.unique(np.linspace(0, len(samples) - 1, n_images).astype(int))
+        rows = spaced(len(samples), n_images)
         views = [as_batch(estimator, samples, rows)]
         transform = require("transform", vars(estimator).get("transform"))
         training = conform(with_transform(samples[rows], transform), spec, "X")
@@ -134,7 +136,7 @@ class MistakesDisplay(PictureGrid):
         ax : matplotlib Axes, optional
             The area to draw in.
         """
-        X = listed(X)
+        estimator, X = unwrapped(estimator, listed(X))
         samples = image_samples(estimator, X, classifier=True)
         truth = estimator._check_targets(as_targets(estimator._truth(X, y), len(samples)))
         probabilities, classes = estimator.predict_proba(X), estimator.classes_

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -72,7 +73,10 @@ class _Log(Callback):
             means = (
                 f"{n.removeprefix('loss_')}={getattr(stats, n):.6f}" for n in ("loss", *LOSS_NAMES)
             )
-            line = f"train epoch={self.epoch} step={run.step}/{len(run.source)} {' '.join(means)}"
+            step = str(run.step)
+            with suppress(TypeError):  # a loader may have no length
+                step += f"/{len(run.source)}"
+            line = f"train epoch={self.epoch} step={step} {' '.join(means)}"
             (self.logger if callable(self.logger) else self.logger.info)(line)
 
 

@@ -29,9 +29,9 @@ class Batch:
     part: tuple[int, int] | None = None
 
     def __len__(self) -> int:
-        return len(self.inputs)
+        return self.inputs.shape[0]
 
     @property
     def counts(self) -> tuple[int, int]:
         """The samples that count here, and in all processes together."""
-        return self.part or (len(self.inputs),) * 2
+        return self.part or (self.inputs.shape[0],) * 2

@@ -111,8 +111,19 @@ class Instances:
                 raise ValueError(f"Object {index} has an unusable mask: {error}.") from None
         return shapes
 
+    def _lists_pixels(self, mask: Any) -> bool:
+        """Recognise ``array.tolist()``, whose rows could pass for polygons."""
+        rows = mask if isinstance(mask, list | tuple) else ()
+        if not (rows and all(isinstance(row, list | tuple) for row in rows)):
+            return False
+        size = len(rows), len(rows[0])
+        fits = size[1] > 2 and size == (self.image_size or size)
+        return fits and np.ndim(rows[0]) == 1 and all(set(row) <= {0, 1, 255} for row in rows)
+
     def _shape_of(self, mask: Any) -> compact.Shape:
-        if isinstance(mask, list | tuple) and mask and np.shape(mask[0]) in ((), (2,)):
+        if self._lists_pixels(mask):
+            mask = np.array(mask)
+        elif isinstance(mask, list | tuple) and mask and np.shape(mask[0]) in ((), (2,)):
             mask = [mask]  # one polygon, without the list of pieces around it
         elif getattr(mask, "shape", ())[1:] == (2,) and (self.image_size or (0, 2))[1] != 2:
             mask = [mask]

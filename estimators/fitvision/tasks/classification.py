@@ -14,6 +14,11 @@ from fitvision.losses.weighting import Criterion, Weighted
 from fitvision.structures import Batch
 
 
+def _gathered_cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
+    """Give each sample's loss. Under ``vmap`` torch's own runs in Python, along the short axis."""
+    return -logits.T.contiguous().log_softmax(0).gather(0, targets[None])[0]
+
+
 class Classification:
     """Targets are class indices, (N,), or for ``multilabel`` floats of 0 and 1, (N, labels).
 
@@ -27,10 +32,18 @@ class Classification:
     ) -> None:
         self.n_classes, self.multilabel, self.squashed = n_classes, multilabel, squashed
         self.criterion, self.custom = criterion, criterion is not None
+        self.stacked = False
+
+    def for_stacks(self) -> Classification:
+        """Give a twin that is quicker under ``vmap``."""
+        twin = Classification(self.n_classes, self.multilabel, self.squashed, self.criterion)
+        twin.stacked = True
+        return twin
 
     @functools.cached_property
     def loss(self) -> Weighted:
-        default = nn.BCEWithLogitsLoss() if self.multilabel else nn.CrossEntropyLoss()
+        single = _gathered_cross_entropy if self.stacked else nn.CrossEntropyLoss()
+        default = nn.BCEWithLogitsLoss() if self.multilabel else single
         return Weighted(default if self.criterion is None else self.criterion)
 
     def check_width(self, width: int) -> None:
@@ -61,10 +74,11 @@ class Classification:
         targets = batch.targets
         if not self.custom:
             outputs = self.logits(outputs)
+        elif isinstance(self.loss.whole, nn.NLLLoss | nn.CrossEntropyLoss):
+            logits = self.logits(outputs) if outputs.shape[1] == 1 else self._unsquashed(outputs)
+            outputs = logits.log_softmax(1)
         elif outputs.shape[1] == 1 and not self.multilabel:
             targets = targets.to(outputs.dtype)[:, None]
-        elif isinstance(self.loss.whole, nn.NLLLoss | nn.CrossEntropyLoss):
-            outputs = self._unsquashed(outputs).log_softmax(1)
         return {"loss": self.loss(outputs, targets, batch)}
 
     def log_probabilities(self, outputs: Tensor) -> Tensor:

@@ -18,6 +18,7 @@ from fitvision.losses.masks import mask_loss
 from fitvision.nets.heads import BINS, DenseOutputs
 from fitvision.structures import Batch
 from fitvision.structures.objects import Objects
+from fitvision.tasks.keypoints import points_of, with_confidence
 
 
 def _boxes(sides: Tensor, centres: Tensor, strides: Tensor) -> Tensor:
@@ -25,13 +26,6 @@ def _boxes(sides: Tensor, centres: Tensor, strides: Tensor) -> Tensor:
     bins = torch.arange(BINS, device=sides.device, dtype=sides.dtype)
     reach = sides.unflatten(-1, (4, BINS)).softmax(-1) @ bins * strides
     return torch.cat([centres - reach[..., :2], centres + reach[..., 2:]], -1)
-
-
-def _points(values: Tensor, corners: Tensor, strides: Tensor, count: int) -> Tensor:
-    """Turn (..., K · D) outputs into (..., K, D): pixels, and any visibility logit."""
-    values = values.unflatten(-1, (count, values.shape[-1] // count))
-    pixels = 2 * values[..., :2] * strides[..., None] + corners[..., None, :]
-    return torch.cat([pixels, values[..., 2:]], -1)
 
 
 def _distribution_loss(sides: Tensor, reach: Tensor) -> Tensor:
@@ -88,10 +82,10 @@ class DenseTask:
                 prototypes, extras, matches.live, objects, self.strides[0] / 2
             )
         if objects.keypoints is not None:
-            points = _points(matches.of(flat(outputs.extras)), corners, strides, len(self.sigmas))
+            values = matches.of(flat(outputs.extras))
+            points = points_of(values, corners, 2 * strides, len(self.sigmas))
             given, sigmas = points.new_tensor(objects.keypoints), points.new_tensor(self.sigmas)
-            found = keypoint_losses(points, given, boxes, matches.live, sigmas)
-            losses.update(zip(("keypoint", "visibility", "distance"), found, strict=True))
+            losses |= keypoint_losses(points, given, boxes, matches.live, sigmas)
         return {f"{name}_loss": self.gains[name] * loss for name, loss in losses.items()}
 
     def decode(self, outputs: DenseOutputs) -> tuple[Tensor, ...]:
@@ -104,8 +98,8 @@ class DenseTask:
         low, high = _boxes(flat(outputs.sides), corners + strides / 2, strides).chunk(2, 2)
         parts = [(low + high) / 2, high - low, flat(outputs.classes).sigmoid()]
         if len(self.sigmas):
-            points = _points(flat(outputs.extras), corners, strides, len(self.sigmas))
-            parts.append(torch.cat([points[..., :2], points[..., 2:].sigmoid()], 3).flatten(2))
+            points = points_of(flat(outputs.extras), corners, 2 * strides, len(self.sigmas))
+            parts.append(with_confidence(points))
         elif outputs.extras:
             parts.append(flat(outputs.extras))
         return torch.cat(parts, 2).transpose(1, 2), *(p.to(low.dtype) for p in outputs.prototypes)

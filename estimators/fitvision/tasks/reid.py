@@ -26,6 +26,8 @@ class ReIdentification:
         losses = {}
         for prefix, branch, pooled in zip(("", "foreground_"), branches, features, strict=False):
             logits = branch.classifier(branch.neck(pooled))
-            losses[f"{prefix}identity"] = smoothed_cross_entropy(logits, targets, self.smoothing)
-            losses[f"{prefix}triplet"] = triplet(pooled, targets, self.margin, self.mining)
+            losses[f"{prefix}identity_loss"] = smoothed_cross_entropy(
+                logits, targets, self.smoothing
+            )
+            losses[f"{prefix}triplet_loss"] = triplet(pooled, targets, self.margin, self.mining)
         return losses

@@ -16,6 +16,7 @@ from fitvision.losses.cells import flat, grid
 from fitvision.losses.keypoints import keypoint_losses
 from fitvision.nets.yunet import YuNetOutputs
 from fitvision.structures import Batch
+from fitvision.tasks.keypoints import points_of, with_confidence
 
 _MAX_LOG_SIDE = 10.0  # keeps an untrained cell's area finite
 
@@ -23,11 +24,6 @@ _MAX_LOG_SIDE = 10.0  # keeps an untrained cell's area finite
 def _centres_and_sides(values: Tensor, corners: Tensor, strides: Tensor) -> tuple[Tensor, Tensor]:
     sides = strides * values[..., 2:].clamp(max=_MAX_LOG_SIDE).exp()
     return corners + strides * values[..., :2], sides
-
-
-def _points(values: Tensor, corners: Tensor, strides: Tensor, count: int) -> Tensor:
-    values = values.unflatten(-1, (count, values.shape[-1] // count))
-    return torch.cat([values[..., :2] * strides[..., None] + corners[:, None], values[..., 2:]], -1)
 
 
 @dataclass(frozen=True)
@@ -82,10 +78,10 @@ class YuNetTask:
             / total,
         }
         if keypoints is not None:
-            points = _points(flat(outputs[3]), corners, strides, len(self.sigmas))
+            points = points_of(flat(outputs[3]), corners, strides, len(self.sigmas))
             chosen = matches.of(points.flatten(2)).unflatten(2, points.shape[2:])
             found = keypoint_losses(chosen, keypoints, boxes, live, points.new_tensor(self.sigmas))
-            losses.update(zip(("keypoint", "visibility", "distance"), found, strict=True))
+            losses.update(found)
         return {name: self.gains[name] * loss for name, loss in losses.items()}
 
     def decode(self, outputs: YuNetOutputs) -> tuple[Tensor, ...]:
@@ -97,6 +93,6 @@ class YuNetTask:
             logits.sigmoid() * presence.sigmoid(),
         ]
         if outputs[3]:
-            points = _points(flat(outputs[3]), corners, strides, len(self.sigmas))
-            parts.append(torch.cat([points[..., :2], points[..., 2:].sigmoid()], 3).flatten(2))
+            points = points_of(flat(outputs[3]), corners, strides, len(self.sigmas))
+            parts.append(with_confidence(points))
         return (torch.cat(parts, 2).transpose(1, 2),)

@@ -9,6 +9,7 @@ from numbers import Real
 from typing import Any
 
 from fitvision._utils.messages import unknown
+from fitvision.datasets.documents import YAML_WORDS
 
 AUGMENTATION = {
     **{"hsv_h": 0.015, "hsv_s": 0.7, "hsv_v": 0.4, "fliplr": 0.5, "flipud": 0.0, "erasing": 0.4},
@@ -75,8 +76,7 @@ def _typed(value: Any) -> Any:
         return os.fspath(value)
     if not isinstance(value, str):
         return value.item() if hasattr(value, "item") else value
-    words = {"true": True, "false": False, "none": None, "": None}
-    for convert in (lambda text: words[text.strip().lower()], int, float):
+    for convert in (lambda text: YAML_WORDS[text.strip().lower() or "~"], int, float):
         try:
             return convert(value)
         except (KeyError, ValueError):

@@ -10,11 +10,12 @@ from typing import Any, Self
 import numpy as np
 from torch import Tensor
 
-from fitvision._estimators import identity
+from fitvision._estimators import digests
 from fitvision._estimators.base import PathLike
 from fitvision._estimators.classifier import Classifier
 from fitvision._estimators.detector import Detector, Segmenter
 from fitvision._estimators.pose_estimator import PoseEstimator
+from fitvision._estimators.trainable import DETACHED
 from fitvision._utils.messages import unknown, warn
 from fitvision._utils.modules import put
 from fitvision.checkpoint import tensors
@@ -137,7 +138,7 @@ class YOLO:
         side = translation.image_size(side, descriptions.multiple_of(description))[0]
         net = networks.built(Architecture(GRAPH, (3, side, side), description["nc"], options))
         self._hold(net, None, Path(Path(cfg).name))
-        self._untrained = identity.of_weights(net.state_dict())
+        self._untrained = digests.of_weights(net.state_dict())
         return self
 
     def load(self, weights: PathLike) -> Self:
@@ -183,7 +184,8 @@ class YOLO:
         """
         self._task("reset")
         put(self.model.requires_grad_(True), networks.built(self.model.architecture).state_dict())
-        self.ckpt, self._untrained = None, identity.of_weights(self.model.state_dict())
+        self.ckpt, self._untrained = None, digests.of_weights(self.model.state_dict())
+        self.trainer, self._source = None, Path("model")  # or export would replace a trained file
         return self
 
     def __call__(self, imgs: Any = None, **kwargs: Any) -> Any:
@@ -224,7 +226,8 @@ class YOLO:
             if others := sorted(kwargs.keys() - {"cfg"}):
                 warn(f"cfg replaces all other arguments, so {', '.join(others)} have no effect.")
             kwargs = training.read_arguments(Path(cfg).expanduser())
-        usual = {"imgsz": self.model.architecture.input_shape[1]}
+        height, width = self.model.architecture.input_shape[1:]
+        usual = {"imgsz": height if height == width else [height, width]}
         args = arguments.resolve({**usual, **kwargs}, arguments.TRAINING, "train")
         if resume := args["resume"]:
             own = self._source if self.ckpt else None
@@ -233,7 +236,7 @@ class YOLO:
         start, weights = None, self.model.state_dict()
         if isinstance(args["pretrained"], str):
             start = networks.read(args["pretrained"])
-        elif args["pretrained"] and self._untrained != identity.of_weights(weights):
+        elif args["pretrained"] and self._untrained != digests.of_weights(weights):
             start = WeightFile(weights, self.model.architecture, list(self.names.values()))
         run = job.start(self.model.architecture.options["description"], start)
         return self._finish(run, job.estimator)
@@ -281,7 +284,7 @@ class YOLO:
         changed = training.with_changes(args, given)
         if training.is_finished(run):
             warn(f"The run in {run} has finished, so nothing was trained. Its best is loaded.")
-            trainer = _TRAINERS[task]().load(run / runs.CHECKPOINTS, **training.DETACHED)
+            trainer = _TRAINERS[task]().load(run / runs.CHECKPOINTS, **DETACHED)
             return self._finish(run, trainer)
         job = training.Job(_TRAINERS[task], task, changed)
         job.resume(run, record["model"])

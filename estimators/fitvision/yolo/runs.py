@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import csv
 import importlib.util
-import io
 import itertools
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -12,7 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from fitvision.checkpoint.journal import replace_file
+from fitvision._utils.csv_writing import write_history
+from fitvision._utils.files import replace_file
 from fitvision.engine.callbacks import Callback
 from fitvision.engine.loop import Run
 from fitvision.engine.weights import Ema, Validation
@@ -87,11 +86,7 @@ class Recorder(Callback):
             weight_files.write(
                 self.folder / name, held, train_args=dict(self.args), epoch=run.epoch
             )
-        table = io.StringIO()
-        writer = csv.DictWriter(table, list(run.history[-1]), lineterminator="\n")
-        writer.writeheader()
-        writer.writerows(run.history)
-        replace_file(self.folder / "results.csv", lambda file: file.write_text(table.getvalue()))
+        write_history(self.folder / "results.csv", run.history)
 
 
 def draw_curves(folder: Path, history: list[dict[str, Any]]) -> None:

@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 
 from fitvision.datasets import load_image_folder, load_yolo
-from fitvision.datasets.decoding import SUFFIXES, is_path
-from fitvision.datasets.folders import files_under
+from fitvision.datasets.decoding import is_path, names_picture
+from fitvision.datasets.folders import SPLITS, files_under
+from fitvision.datasets.samples import listed
 from fitvision.datasets.yolo import Description
 
 
@@ -23,8 +24,9 @@ def labelled(data: str, split: str, task: str) -> tuple[np.ndarray, np.ndarray, 
     if task != "classify":
         described = Description.read(path / "data.yaml" if path.is_dir() else path)
         return *load_yolo(path, split), np.array(list(dict.fromkeys(described.names.tolist())))
-    names = ("val", "valid", "validation", "test") if split == "val" else (split,)
-    folder = next((path / name for name in names if (path / name).is_dir()), None)
+    folders = {entry.name.lower(): entry for entry in path.glob("*") if entry.is_dir()}
+    names = SPLITS.get(split, (split.lower(),))
+    folder = next((folders[name] for name in names if name in folders), None)
     if folder is None:
         raise FileNotFoundError(
             f"{path} has no folder {split}. A classifier's data is a folder of "
@@ -36,7 +38,10 @@ def labelled(data: str, split: str, task: str) -> tuple[np.ndarray, np.ndarray, 
 
 def pictures(source: Any) -> list[Any]:
     """List the pictures in a file, a folder, a glob, an array or a sequence of those."""
-    if isinstance(source, list | tuple) or getattr(source, "ndim", None) in (1, 4):
+    if isinstance(source := listed(source), list | tuple) or getattr(source, "ndim", None) in (
+        1,
+        4,
+    ):
         if not len(source):
             raise ValueError("source holds no pictures.")
         return [picture for item in source for picture in pictures(item)]
@@ -50,7 +55,7 @@ def pictures(source: Any) -> list[Any]:
     found = (
         files_under(path, set()) if path.is_dir() else sorted(glob.glob(str(path), recursive=True))
     )
-    if files := [os.fspath(file) for file in found if str(file).lower().endswith(SUFFIXES)]:
+    if files := [os.fspath(file) for file in found if names_picture(file)]:
         return files
     raise FileNotFoundError(
         f"source={os.fspath(source)!r} names no picture. Give a file, a folder, a glob or an "

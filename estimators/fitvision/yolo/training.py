@@ -11,16 +11,13 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from fitvision._estimators.trainable import Trainable
+from fitvision._estimators.trainable import DETACHED, Trainable
+from fitvision._utils.files import replace_file
 from fitvision.checkpoint import folder, rotation
-from fitvision.checkpoint.journal import replace_file
 from fitvision.datasets.documents import read_yaml, write_yaml
 from fitvision.nets import weight_files
 from fitvision.nets.weight_files import WeightFile
 from fitvision.yolo import arguments, runs, sources, translation
-
-# The trainer's parameters once it is done, so that a clone of it writes nothing into the run.
-DETACHED: dict[str, Any] = {"callbacks": None, "checkpoint_dir": None, "resume": False}
 
 
 def read_arguments(path: Path) -> dict[str, Any]:

@@ -25,11 +25,11 @@ import numpy as np
 import torch
 from torch import nn
 
+from fitvision._estimators.digests import digest, of_weights
 from fitvision._utils.messages import first_few
 from fitvision._utils.seeds import draw_seed
 from fitvision.checkpoint import CheckpointError, folder
 from fitvision.nets import descriptions
-from fitvision.structures import Instances
 
 # These change how long, where or how visibly a run trains, but not what it computes.
 _FREE = {
@@ -45,35 +45,9 @@ _STORING = {"STORE_SUBSCR", "STORE_ATTR"}
 _Facts = Iterator[tuple[str, str]]
 
 
-def digest(value: Any) -> str | None:
-    """Hash the values of an array."""
-    if value is None:
-        return None
-    array = np.asarray(value.detach().cpu().double() if isinstance(value, torch.Tensor) else value)
-    if array.dtype == object and array.size and isinstance(array.flat[0], Instances):
-        return digest([_of_objects(found) for found in array.flat])
-    data = repr(array.tolist()).encode() if array.dtype.kind in "OU" else array.tobytes()
-    return hashlib.sha256(repr(array.shape).encode() + data).hexdigest()
-
-
-def _of_objects(found: Instances) -> str | None:
-    fields = (found.boxes, found.labels, found.keypoints, found.iscrowd, found.area, found.flip_idx)
-    shapes = [
-        digest(shape["counts"] if isinstance(shape, dict) else [digest(piece) for piece in shape])
-        for shape in found._shapes or ()
-    ]
-    return digest([*map(digest, fields), *shapes])
-
-
 def of_classes(classes: np.ndarray) -> dict[str, Any]:
     """Give the classes as a fact, in words if they are few."""
     return {"classes": str(classes.tolist()) if len(classes) <= 30 else digest(classes)}
-
-
-def of_weights(state: Mapping[str, Any]) -> str | None:
-    """Hash the tensors of a state dict."""
-    sized = (t for t in state.values() if torch.is_tensor(t) and not nn.parameter.is_lazy(t))
-    return digest([digest(tensor) for tensor in sized])
 
 
 def of_attributes(value: Any) -> str | None:

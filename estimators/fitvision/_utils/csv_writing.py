@@ -1,0 +1,49 @@
+"""Writing tables that a spreadsheet opens as they are."""
+
+from __future__ import annotations
+
+import csv
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from numbers import Real
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fitvision._utils.files import replace_file
+
+_NUMBER = re.compile(r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?")
+_STARTS_FORMULA = re.compile(r"[\t\r\n]|\s*[=+\-@＝＋－＠]")
+
+
+def cell(value: Any) -> Any:
+    """Keep a number a number, and keep text from starting a formula with an apostrophe."""
+    value = value.item() if isinstance(value, np.generic) else value
+    if isinstance(value, Real):
+        return float(f"{value:.8g}") if isinstance(value, float) else value
+    text = "" if value is None else str(value)
+    return f"'{text}" if _STARTS_FORMULA.match(text) and not _NUMBER.fullmatch(text) else text
+
+
+def write_csv(path: Path, header: Sequence[Any], rows: Iterable[Sequence[Any]]) -> None:
+    """Write a table atomically. All text is quoted, so no locale's separator splits it."""
+
+    def write(file: Path) -> None:
+        with open(file, "w", encoding="utf-8", errors="backslashreplace", newline="") as stream:
+            writer = csv.writer(stream, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
+            stream.write(",".join(_heading(name) for name in header) + "\n")
+            writer.writerows(map(cell, row) for row in rows)
+
+    replace_file(path, write)
+
+
+def _heading(name: Any) -> str:
+    text = str(cell(name))
+    return text if re.fullmatch(r"\w+", text) else '"' + text.replace('"', '""') + '"'
+
+
+def write_history(path: Path, history: Sequence[Mapping[str, Any]]) -> None:
+    """Write a row for each epoch."""
+    names = list(dict.fromkeys(name for row in history for name in row))
+    write_csv(path, names, ([row.get(name) for name in names] for row in history))
