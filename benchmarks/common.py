@@ -15,8 +15,9 @@ from typing import Any
 
 import numpy as np
 import torch
+from PIL import Image
 
-from fitvision.datasets import load_idx
+from fitvision.datasets import load_idx, load_image_folder
 
 FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")  # where Debian's package puts it
 # From the environment, since every job runs in a process of its own.
@@ -29,6 +30,17 @@ def fashion_mnist(folder: Path, split: str) -> tuple[np.ndarray, np.ndarray]:
     return load_idx(
         folder / f"{split}-images-idx3-ubyte.gz", folder / f"{split}-labels-idx1-ubyte.gz"
     )
+
+
+def small_set(folder: Path, split: str) -> tuple[np.ndarray, np.ndarray]:
+    """Read "train" or "test" of Fashion-MNIST, or the first 2,000 of each class of CIFAR-10."""
+    if not (folder / split).is_dir():
+        return fashion_mnist(folder, {"train": "train", "test": "t10k"}[split])
+    paths, names = load_image_folder(folder / split)
+    y = np.unique(names, return_inverse=True)[1]
+    rows = np.concatenate([np.flatnonzero(y == label)[:2000] for label in np.unique(y)])
+    rows = np.random.default_rng(0).permutation(rows)
+    return np.stack([np.asarray(Image.open(path)) for path in paths[rows]]), y[rows]
 
 
 def finish_imports() -> None:

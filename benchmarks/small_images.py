@@ -1,4 +1,4 @@
-"""Fashion-MNIST: each side of the suite's workloads; and memory, checkpoint cost and trials."""
+"""Small images: each side of the suite's workloads; and memory, checkpoint cost and trials."""
 
 from __future__ import annotations
 
@@ -26,6 +26,7 @@ from common import (
     memory_mib,
     report,
     report_machine,
+    small_set,
     timed,
 )
 from fitvision import Classifier
@@ -39,18 +40,19 @@ def mlp() -> nn.Module:
     return nn.Sequential(nn.Flatten(), nn.Linear(784, 128), nn.ReLU(), nn.Linear(128, 10))
 
 
-def cnn() -> nn.Module:
+def cnn(channels: int = 1, side: int = 28) -> nn.Module:
     layers: list[nn.Module] = []
-    for before, after in ((1, 32), (32, 64)):
+    for before, after in ((channels, 32), (32, 64)):
         conv = nn.Conv2d(before, after, 3, padding=1)
         layers += [conv, nn.BatchNorm2d(after), nn.ReLU(), nn.MaxPool2d(2)]
-    head = (nn.Flatten(), nn.Linear(64 * 7 * 7, 128), nn.ReLU(), nn.Linear(128, 10))
+    head = (nn.Flatten(), nn.Linear(64 * (side // 4) ** 2, 128), nn.ReLU(), nn.Linear(128, 10))
     return nn.Sequential(*layers, *head)
 
 
 def as_floats(data: Path) -> tuple[np.ndarray, ...]:
-    (X, y), (X_test, y_test) = fashion_mnist(data, "train"), fashion_mnist(data, "t10k")
-    X, X_test = (x[:, None].astype(np.float32) / 255 for x in (X, X_test))
+    (X, y), (X_test, y_test) = small_set(data, "train"), small_set(data, "test")
+    planes = (x[:, None] if x.ndim == 3 else x.transpose(0, 3, 1, 2) for x in (X, X_test))
+    X, X_test = (x.astype(np.float32, order="C") / 255 for x in planes)
     return X, y, X_test, y_test
 
 
@@ -114,7 +116,7 @@ def with_skorch(data: Path, network: Network, epochs: int, seed: int) -> Result:
 
 
 def with_fitvision(data: Path, clf: Classifier) -> Result:
-    train, test = fashion_mnist(data, "train"), fashion_mnist(data, "t10k")
+    train, test = small_set(data, "train"), small_set(data, "test")
     return {**accounted(clf.fit, *train), "score": clf.score(*test)}
 
 
@@ -124,13 +126,10 @@ def same_recipe(network: Network, epochs: int, seed: int) -> Classifier:
 
 
 def trial(data: Path, parameters: dict[str, Any]) -> Result:
-    """Train on the first 50,000 training images and score on the others, for choosing recipes."""
-    X, y = fashion_mnist(data, "train")
-    clf = Classifier(random_state=0, **OURS, **parameters)
-    return {
-        **accounted(clf.fit, X[:50_000], y[:50_000]),
-        "score": clf.score(X[50_000:], y[50_000:]),
-    }
+    """Score on the last sixth of the training images, for choosing recipes."""
+    X, y = small_set(data, "train")
+    clf, n = Classifier(random_state=0, **OURS, **parameters), len(y) * 5 // 6
+    return {**accounted(clf.fit, X[:n], y[:n]), "score": clf.score(X[n:], y[n:])}
 
 
 def one_epoch(data: Path, n: int) -> dict[str, float]:

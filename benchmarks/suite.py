@@ -53,9 +53,9 @@ def _same_network(network: small.Network) -> dict[str, Side]:
     }
 
 
-def _classifier(turn: Turn, clf: Classifier) -> dict[str, Any]:
+def _classifier(turn: Turn, clf: Classifier, data: Path | None = None) -> dict[str, Any]:
     clf.set_params(device=turn.args.device, precision=turn.args.precision, random_state=turn.seed)
-    return alone(small.with_fitvision, turn.args.fashion, clf)
+    return alone(small.with_fitvision, data or turn.args.fashion, clf)
 
 
 def _fashion(turn: Turn, share: float = 0, seconds: float | None = None) -> dict[str, Any]:
@@ -96,6 +96,17 @@ WORKLOADS: dict[str, tuple[str, dict[str, Side]]] = {
             "fitvision, ten minutes": functools.partial(_fashion, seconds=600),
         },
     ),
+    "cifar": (
+        "Part of CIFAR-10, accuracy",
+        {
+            "skorch": lambda t: alone(
+                small.with_skorch, t.args.cifar, functools.partial(small.cnn, 3, 32), 8, t.seed
+            ),
+            "fitvision, a sixth": lambda t: _classifier(
+                t, Classifier(max_time=t.peer_seconds / 6, **OURS), t.args.cifar
+            ),
+        },
+    ),
     "trashnet": (
         "TrashNet, accuracy",
         {
@@ -130,7 +141,7 @@ def _lacking(name: str, side: str, args: argparse.Namespace) -> str | None:
     if side in _PACKAGES and not importlib.util.find_spec(_PACKAGES[side]):
         return f"pip install {_PACKAGES[side]}"
     own = {**dict.fromkeys(("mlp", "cnn", "fashion"), args.fashion), "market": args.market}
-    folder = own.get(name, args.data / name)
+    folder = {**own, "cifar": args.cifar}.get(name, args.data / name)
     return None if name == "digits" or folder.is_dir() else f"there is no folder {folder}"
 
 
@@ -159,6 +170,7 @@ def main() -> None:
     add = parser.add_argument
     add("--data", type=Path, default=Path("datasets"), help="holds trashnet, bccd and the others")
     add("--fashion", type=Path, default=FASHION_MNIST, help="the IDX files' folder")
+    add("--cifar", type=Path, default=Path("datasets/cifar10"), help="holds train and test")
     add("--market", type=Path, default=Path("datasets/Market-1501-v15.09.15"))
     add("--work", type=Path, default=Path("runs/benchmarks"), help="keeps the runs")
     add("--output", type=Path, default=Path("docs"), help="gets results.md and images/results.png")

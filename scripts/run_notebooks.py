@@ -3,20 +3,37 @@
 python scripts/run_notebooks.py [NOTEBOOK ...]
 """
 
+import base64
+import io
 import sys
 import time
 from pathlib import Path
+from typing import Any
 
 import nbformat
 from nbclient import NotebookClient
+from PIL import Image
 
 NOTEBOOKS = Path(__file__).resolve().parent.parent / "notebooks"
+LARGE = 200_000  # characters of a PNG; past that it shows photos or noise, and becomes a JPEG
 
-for path in [Path(name) for name in sys.argv[1:]] or sorted(NOTEBOOKS.glob("*.ipynb")):
-    notebook, started = nbformat.read(path, 4), time.perf_counter()
-    NotebookClient(notebook, record_timing=False).execute()
-    for cell in notebook.cells:  # progress bars and warnings would only show this machine's details
-        if "outputs" in cell:
-            cell.outputs = [out for out in cell.outputs if out.get("name") != "stderr"]
-    nbformat.write(notebook, path)
-    print(f"{path.name}: {time.perf_counter() - started:.0f} s", flush=True)
+
+def tidy(cell: Any) -> None:
+    """Drop progress bars and warnings, which only show one machine's details; shrink pictures."""
+    cell.outputs = [output for output in cell.outputs if output.get("name") != "stderr"]
+    for data in (output.get("data", {}) for output in cell.outputs):
+        if len(data.get("image/png", "")) > LARGE:
+            png, jpeg = io.BytesIO(base64.b64decode(data.pop("image/png"))), io.BytesIO()
+            Image.open(png).convert("RGB").save(jpeg, "JPEG", quality=80)
+            data["image/jpeg"] = base64.b64encode(jpeg.getvalue()).decode()
+
+
+if __name__ == "__main__":
+    for path in [Path(name) for name in sys.argv[1:]] or sorted(NOTEBOOKS.glob("*.ipynb")):
+        notebook, started = nbformat.read(path, 4), time.perf_counter()
+        NotebookClient(notebook, record_timing=False).execute()
+        for cell in notebook.cells:
+            if "outputs" in cell:
+                tidy(cell)
+        nbformat.write(notebook, path)
+        print(f"{path.name}: {time.perf_counter() - started:.0f} s", flush=True)

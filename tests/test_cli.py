@@ -85,7 +85,7 @@ def test_a_run_can_be_loaded_repeated_evaluated_and_extended(run, offline):
         "validation",
         "photos",
     ]
-    run("train", "output_dir=run", "epochs=3", "--resume")
+    assert "Resuming a Classifier" in run("train", "output_dir=run", "epochs=3", "--resume")
     assert load("run").history_[:2] == first.history_ and len(rows("run/history.csv")) == 3
     before = Path("run/config.yaml").read_text()
     assert "lr was" in run("train", "--resume", "output_dir=run", "lr=1", status=1)

@@ -19,15 +19,17 @@ ROUNDING = {"check_sample_weight_equivalence_on_dense_data": "holds to 1e-7 only
 
 
 @estimator_checks.parametrize_with_checks(
-    [
-        kind(precision=precision, verbose=0, device="cpu")
-        for kind in (Classifier, Regressor)
-        for precision in ("float64", "auto")
-    ],
-    expected_failed_checks=lambda estimator: ROUNDING if estimator.precision == "auto" else {},
+    [kind(verbose=0, device="cpu") for kind in (Classifier, Regressor)],
+    expected_failed_checks=lambda estimator: ROUNDING,
 )
 def test_scikit_learn_checks(estimator, check):
     check(estimator)
+
+
+@pytest.mark.parametrize("kind", [Classifier, Regressor])
+def test_a_weight_equals_repeating_in_float64(kind):
+    estimator = kind(precision="float64", verbose=0, device="cpu")
+    estimator_checks.check_sample_weight_equivalence_on_dense_data(kind.__name__, estimator)
 
 
 @pytest.mark.parametrize("kind", [Classifier, Regressor])

@@ -37,7 +37,7 @@ def _for_json(value: Any) -> Any:
 def table(name: str, figures: Mapping[str, Any], *, percentages: bool) -> str:
     """Lay out one test set's single figures."""
     shown = {
-        key: f"{100 * value:.2f}" if percentages else f"{value:.4f}"
+        key: (f"{100 * value:.2f}" if percentages else f"{value:.4f}").replace("nan", "-")
         for key, value in figures.items()
         if isinstance(value, float)
     }

@@ -158,7 +158,7 @@ def _train(args: argparse.Namespace, config: Config, outputs: Outputs, leads: bo
     )
     if leads:
         what = f"{type(estimator).__name__} on {len(train.y)} samples of {path}"
-        outputs.say(f"Training a {what}, in {outputs.root}")
+        outputs.say(f"{'Resuming' if resumes else 'Training'} a {what}, in {outputs.root}")
     each_epoch = {"X_val": held.X, "y_val": held.y} if held and held.gallery is None else {}
     estimator.fit(train.X, train.y, **each_epoch)
     if leads:

@@ -12,6 +12,7 @@ from fitvision.datasets import augment
 
 SMALL_IMAGE_PIXELS = 64 * 64
 _LONG_RUN = 8  # epochs; in a shorter run augmentation costs more accuracy than it gains
+_VERY_LONG_RUN = 1_000_000  # samples seen; a run this long has time to learn from erased ones
 _MAY_FILL = 10  # under max_time, a run may grow to this many times its automatic length
 
 
@@ -86,7 +87,10 @@ def _augmentation(situation: Situation, epochs: float) -> tuple[str, ...]:
         return ()
     if shape[1] * shape[2] > SMALL_IMAGE_PIXELS:
         return ("crop", "flip") if shape[0] == 3 else ("crop",)
-    return ("shift",) if epochs > _LONG_RUN and min(shape[1:]) >= 16 else ()
+    if epochs <= _LONG_RUN or min(shape[1:]) < 16:
+        return ()
+    many_steps = epochs * situation.n_samples > _VERY_LONG_RUN
+    return ("shift", "erase") if many_steps and epochs > 2 * _LONG_RUN else ("shift",)
 
 
 def given(parameters: Mapping[str, Any], name: str, automatic: Any) -> Any:
