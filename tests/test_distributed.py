@@ -94,6 +94,11 @@ def test_each_sample_is_used_once_an_epoch(n, batch_size, size):
     ]
 
 
+def our_lines(text):
+    """Some releases of torch announce each connection."""
+    return [line for line in text.splitlines() if not line.startswith("[Gloo]")]
+
+
 def strays():
     return [p for p in psutil.Process().children(True) if "followers" in " ".join(p.cmdline())]
 
@@ -108,7 +113,8 @@ def test_a_list_of_devices_starts_processes_that_listen_only_on_loopback(capfd):
             addresses.extend(c.laddr.ip for c in process.net_connections() if c.status == "LISTEN")
 
     found = summary(estimator.set_params(device=TWO, callbacks=[look]).fit(X, y, **more))
-    assert estimator.score(X, y) > 0.9 and capfd.readouterr() == ("epoch 1\nepoch 2\nepoch 3\n", "")
+    assert list(map(our_lines, capfd.readouterr())) == [["epoch 1", "epoch 2", "epoch 3"], []]
+    assert estimator.score(X, y) > 0.9
     assert len(addresses) >= 6 and set(addresses) <= {"127.0.0.1", "::1"}
     assert not strays() and torch.get_num_threads() == threads
     assert_same_run(found, estimator.set_params(device="cpu", callbacks=None).fit(X, y, **more))
@@ -142,7 +148,14 @@ def table(path):
 
 def train(*words):
     command = [sys.executable, "-m", "fitvision", "train", "device", "cpu", *map(str, words)]
-    return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    # A shell has its background jobs ignore Ctrl-C, and their children would inherit that.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        return subprocess.Popen(
+            command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+        )
+    finally:
+        signal.signal(signal.SIGINT, before)
 
 
 def test_two_launchers_train_one_model(tmp_path):
@@ -155,7 +168,7 @@ def test_two_launchers_train_one_model(tmp_path):
     ]
     said = [launcher.communicate(timeout=200)[0] for launcher in launchers]
     assert [launcher.returncode for launcher in launchers] == [0, 0], said
-    assert said[1] == "" and not (tmp_path / "1").exists()
+    assert not our_lines(said[1]) and not (tmp_path / "1").exists()
     assert main(["train", *keys, "device=cpu", f"output_dir={tmp_path}/one"]) == 0
     assert_same_run(summary(load(tmp_path / "0")), load(tmp_path / "one"))
 

@@ -196,6 +196,16 @@ def test_muon_steps_alike_in_both_layouts_and_leaves_the_rest_to_adamw():
     torch.testing.assert_close(results, [expected, expected], check_stride=False)
 
 
+def test_muons_later_steps_through_the_kernel_equal_adamws():
+    bias, twin = nn.Parameter(torch.ones(3)), nn.Parameter(torch.ones(3))
+    optimizers = Muon([bias], 0.1, fused=True), torch.optim.AdamW([twin], 0.1)
+    for _ in range(3):
+        bias.grad = twin.grad = torch.randn(3)
+        for optimizer in optimizers:
+            optimizer.step()
+    torch.testing.assert_close(bias, twin)
+
+
 class Rates(Callback):
     def __init__(self):
         self.rates = []

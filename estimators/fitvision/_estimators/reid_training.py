@@ -129,6 +129,8 @@ class IdentityTraining(Training):
         self.model.eval()
         if self.estimator.whiten:
             self._whiten()
+        if isinstance(self.estimator.device, list | tuple) and not self.fit.team.leads:
+            return  # a started process, whose estimator nobody gets
         given, whole = self.fit.given, len(self.enrolled) == len(self.fit.given.y)
         samples = given.samples if whole else given.samples[self.enrolled]
         gallery.enrol(self.estimator, samples, given.y[self.enrolled])

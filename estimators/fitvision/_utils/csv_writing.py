@@ -19,9 +19,11 @@ _STARTS_FORMULA = re.compile(r"[\t\r\n]|\s*[=+\-@＝＋－＠]")
 
 def cell(value: Any) -> Any:
     """Keep a number a number, and keep text from starting a formula with an apostrophe."""
+    if isinstance(value, np.floating):  # a network's result, which has no more digits than this
+        return float(f"{value:.8g}")
     value = value.item() if isinstance(value, np.generic) else value
     if isinstance(value, Real):
-        return float(f"{value:.8g}") if isinstance(value, float) else value
+        return value
     text = "" if value is None else str(value)
     return f"'{text}" if _STARTS_FORMULA.match(text) and not _NUMBER.fullmatch(text) else text
 

@@ -12,6 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fitvision.engine import stepping
+
 # The quintic iteration of the paper, which pushes all singular values towards 1.
 _A, _B, _C = 3.4445, -4.775, 2.0315
 _ITERATIONS = 3
@@ -63,7 +65,10 @@ class Muon(torch.optim.AdamW):
                 self._update([w for w in group["params"] if w.grad is not None], group)
         self.param_groups = [group for group in groups if not group.get("orthogonal")]
         try:
-            super().step()
+            if stepping.suits_kernels(self):
+                stepping.call_kernels(self)
+            else:
+                super().step()
         finally:
             self.param_groups = groups
         return loss

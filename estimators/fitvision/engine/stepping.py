@@ -18,7 +18,7 @@ def _calls(optimizer: Optimizer) -> Iterator[tuple[Any, list[list[Any]], list[Te
     for group in optimizer.param_groups:
         parameters = group["params"]
         states = [optimizer.state[p] for p in parameters]
-        decoupled = type(optimizer) is torch.optim.AdamW or group.get("decoupled_weight_decay")
+        decoupled = isinstance(optimizer, torch.optim.AdamW) or group.get("decoupled_weight_decay")
         kernel = torch._fused_adamw_ if decoupled else torch._fused_adam_
         moments = ([state[name] for state in states] for name in ("exp_avg", "exp_avg_sq"))
         tensors = [parameters, [p.grad for p in parameters], *moments, []]
@@ -42,9 +42,14 @@ def _apply(kernel: Any, tensors: list[list[Any]], counts: list[Tensor], group: _
 
 def step(optimizer: Optimizer) -> None:
     """Do what ``optimizer.step()`` does; for a plain fused Adam, by calling its kernel."""
-    if not _is_plain_fused_adam(optimizer):
+    if _is_plain_fused_adam(optimizer):
+        call_kernels(optimizer)
+    else:
         optimizer.step()
-        return
+
+
+def call_kernels(optimizer: Optimizer) -> None:
+    """Take the step of an Adam for which :func:`suits_kernels` holds."""
     with torch.no_grad():
         for kernel, tensors, counts, group in _calls(optimizer):
             torch._foreach_add_(counts, 1)
@@ -85,8 +90,12 @@ def _is_plain_fused_adam(optimizer: Optimizer) -> bool:
         _base._global_optimizer_pre_hooks,
         _base._global_optimizer_post_hooks,
     )
-    if type(optimizer) not in (torch.optim.Adam, torch.optim.AdamW) or any(hooks):
-        return False
+    plain = type(optimizer) in (torch.optim.Adam, torch.optim.AdamW) and not any(hooks)
+    return plain and suits_kernels(optimizer)
+
+
+def suits_kernels(optimizer: Optimizer) -> bool:
+    """Tell whether every group of an Adam is fused, uniform, and past its first step."""
     return all(
         group["fused"]
         and not group["amsgrad"]
