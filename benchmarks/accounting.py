@@ -15,13 +15,18 @@ from fitvision.engine.loop import Run
 from fitvision.engine.runtime import Runtime
 
 
-def peak_flops() -> float:
-    """Measure float32 matrix multiplication, at its best of 12 tries."""
-    matrix = torch.ones(1536, 1536)
-    return 2 * 1536**3 / min(timed(torch.mm, matrix, matrix) for _ in range(12))
+def peak_flops(precision: str) -> float:
+    """Measure matrix multiplication at its best of 12 tries, in the quicker of two libraries.
+
+    torch gives products to MKL and convolutions to oneDNN, which is far ahead on AMD processors.
+    """
+    matrix = torch.ones(1536, 1536, dtype=getattr(torch, precision))
+    pixels, kernel = matrix.view(1, 48, 32, -1).movedim(-1, 1), matrix[..., None, None]
+    jobs = (torch.mm, matrix, matrix), (torch.conv2d, pixels, kernel)
+    return 2 * 1536**3 / min(timed(*job) for job in jobs for _ in range(12))
 
 
-def accounted(fit: Callable[..., Any], *data: Any) -> dict[str, float]:
+def accounted(estimator: Any, *data: Any) -> dict[str, Any]:
     """Time a fit. Give its share outside the network and the losses, and of the peak FLOP/s.
 
     Arithmetic is counted on the first pass of each shape, and taken to be the same after that.
@@ -53,17 +58,17 @@ def accounted(fit: Callable[..., Any], *data: Any) -> dict[str, float]:
     finish_imports()
     with FlopCounterMode(display=False):  # which has imports of its own
         torch.ones(1).sum()
-    peak = peak_flops()
     with (
         mock.patch.object(Run, "_backward", backward),
         mock.patch.object(Runtime, "forward", forward),
     ):
-        seconds = timed(fit, *data)
+        seconds = timed(estimator.fit, *data)
+    figures = {"seconds": seconds, "precision": estimator.precision_}
+    if DEVICE != "cpu":  # a GPU runs behind the clock
+        return figures
+    peak = peak_flops(estimator.precision_)
     shares = {
         "outside": 1 - totals["seconds"] / seconds,
         "of_peak": totals["flops"] / seconds / peak,
     }
-    return {
-        "seconds": seconds,
-        **(shares if DEVICE == "cpu" else {}),
-    }  # a GPU runs behind the clock
+    return {**figures, **shares, "peak_gflops": peak / 1e9}

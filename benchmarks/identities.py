@@ -85,7 +85,7 @@ def figures_of(reid: ReIdentifier, queries: Part, gallery: Part) -> dict[str, fl
 def ours(root: Path, parameters: dict[str, Any], test: bool, keep: Path) -> dict[str, Any]:
     X, y, _ = identities(root, "train", 0, 150)
     reid = ReIdentifier(**{"random_state": 0, **OURS, **parameters})
-    timing = accounted(reid.fit, X, y)
+    timing = accounted(reid, X, y)
     reid.save(keep)
     figures = figures_of(reid, *(test_sets if test else held_out_sets)(root))
     return {**timing, "epochs": reid.n_iter_, **figures}

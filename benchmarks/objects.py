@@ -63,7 +63,7 @@ class EpochTime(Callback):
 def ours(load: Workload, data: Path, work: Path, parameters: dict[str, Any]) -> dict[str, Any]:
     (X, y), held, clock = load.read(data, "train"), load.read(data, "val"), EpochTime()
     model = KINDS[load.kind](**SCORED | parameters, callbacks=[clock])
-    figures = accounted(model.fit, X, y)
+    figures = accounted(model, X, y)
     model.save(work / load.name / parameters.get("model", "defaults"))
     return {
         **figures,

@@ -74,7 +74,7 @@ def with_skorch(data: Path, n: int | None, seed: int) -> dict[str, float]:
 def with_fitvision(data: Path, n: int | None, max_time: float, seed: int) -> dict[str, Any]:
     X, y, X_test, y_test = splits(data, n)
     clf = Classifier(max_time=max_time, random_state=seed, **OURS)
-    return {**accounted(clf.fit, X, y), "score": clf.score(X_test, y_test), "size": clf.image_size_}
+    return {**accounted(clf, X, y), "score": clf.score(X_test, y_test), "size": clf.image_size_}
 
 
 def plain_prediction(paths: np.ndarray, workers: int) -> float:

@@ -94,7 +94,7 @@ def write(folder: Path, results: Results, machine: dict[str, Any]) -> None:
         "Figures are medians, with the range of the runs. A side's name says how much of the",
         "peer's time it was given. *Outside* is the share of the time that is not the network's",
         "passes and losses; *of peak* is its arithmetic over the whole fit, as a share of the",
-        "matrix-multiply rate.",
+        "matrix-multiply rate in the same number format.",
         "",
         *_table(results),
         "",

@@ -117,7 +117,7 @@ def with_skorch(data: Path, network: Network, epochs: int, seed: int) -> Result:
 
 def with_fitvision(data: Path, clf: Classifier) -> Result:
     train, test = small_set(data, "train"), small_set(data, "test")
-    return {**accounted(clf.fit, *train), "score": clf.score(*test)}
+    return {**accounted(clf, *train), "score": clf.score(*test)}
 
 
 def same_recipe(network: Network, epochs: int, seed: int) -> Classifier:
@@ -129,7 +129,7 @@ def trial(data: Path, parameters: dict[str, Any]) -> Result:
     """Score on the last sixth of the training images, for choosing recipes."""
     X, y = small_set(data, "train")
     clf, n = Classifier(random_state=0, **OURS, **parameters), len(y) * 5 // 6
-    return {**accounted(clf.fit, X[:n], y[:n]), "score": clf.score(X[n:], y[n:])}
+    return {**accounted(clf, X[:n], y[:n]), "score": clf.score(X[n:], y[n:])}
 
 
 def one_epoch(data: Path, n: int) -> dict[str, float]:
