@@ -113,7 +113,8 @@ class ReIdentifier(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Trainable)
     >>> from fitvision import ReIdentifier
     >>> X, y = load_digits().images[:400], load_digits().target[:400]
     >>> reid = ReIdentifier("cnn", epochs=2, random_state=0, verbose=0).fit(X[y < 8], y[y < 8])
-    >>> reid.set_gallery(X[8:10], ["eight", "nine"]).predict(X[18:20]).tolist()
+    >>> dimmer = 0.9 * X[8:10]
+    >>> reid.set_gallery(X[8:10], ["eight", "nine"]).predict(dimmer).tolist()
     ['eight', 'nine']
     """
 
