@@ -78,7 +78,7 @@ def as_instances(result: Any) -> Instances:
     )
 
 
-def train_peer(load: Workload, data: Path, work: Path) -> dict[str, Any]:
+def train_peer(load: Workload, data: Path, work: Path, seed: int = 0) -> dict[str, Any]:
     """Train Ultralytics once for a work folder. Give its times and where its weights are."""
     folder = work / load.name
     result = folder / "peer.json"
@@ -102,6 +102,7 @@ def train_peer(load: Workload, data: Path, work: Path) -> dict[str, Any]:
         val=False,
         plots=False,
         pretrained=False,
+        seed=seed,
         project=str(folder),
         name="peer",
         exist_ok=True,

@@ -44,8 +44,8 @@ def coco_ap(X: Any, y: Any, predictions: Any, kind: str) -> float:
     return float(scoring.stats[0])
 
 
-def peer(load: Workload, data: Path, work: Path) -> dict[str, Any]:
-    figures, (X, y) = train_peer(load, data, work), load.read(data, "val")
+def peer(load: Workload, data: Path, work: Path, seed: int) -> dict[str, Any]:
+    figures, (X, y) = train_peer(load, data, work, seed), load.read(data, "val")
     model = peer_class(work)(figures["weights"])
     settings = {"conf": 0.001, "max_det": 100, "retina_masks": True, "verbose": False}
     found = [as_instances(model.predict(path, imgsz=SIZE, **settings)[0]) for path in X]

@@ -69,7 +69,10 @@ def _objects(name: str, share: float, words: str) -> dict[str, Side]:
         parameters = {"max_time": share * turn.peer_seconds, "random_state": turn.seed}
         return alone(objects.ours, load, turn.args.data, turn.work, parameters)
 
-    return {"Ultralytics": lambda t: alone(objects.peer, load, t.args.data, t.work), words: ours}
+    def peer(turn: Turn) -> dict[str, Any]:
+        return alone(objects.peer, load, turn.args.data, turn.work, turn.seed)
+
+    return {"Ultralytics": peer, words: ours}
 
 
 def _market(turn: Turn, share: float) -> dict[str, Any]:

@@ -21,7 +21,7 @@ whiten: false
 tta: false
 keep_ratio: false
 metric: dsr
-save_local_features: false
+save_local_features: false  # gigabytes; so `fitvision predict` needs --set metric=cosine
 
 batch_size: 256
 images_per_identity: 4

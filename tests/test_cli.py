@@ -14,6 +14,7 @@ from PIL import Image
 from fitvision import Regressor, load
 from fitvision._cli import predict, settings
 from fitvision._cli.config import Config
+from fitvision._cli.data import recognise
 from fitvision._cli.main import main
 from fitvision._cli.outputs import Recorder
 from fitvision._utils.csv_writing import cell
@@ -136,6 +137,39 @@ def test_no_cell_starts_a_formula():
     ]
 
 
+def test_a_cell_has_all_the_digits_of_its_type_and_no_others():
+    assert (cell(np.float64(1700000123.5)), cell(np.float32(0.9))) == (1700000123.5, 0.9)
+
+
+def test_splits_that_number_their_pictures_alike_keep_their_own():
+    X, y = make_shapes(2, random_state=0)
+    for split in ("train", "val"):
+        write_coco(saved(X, [f"{split}/{i}.png" for i in range(2)]), y, f"{split}/labels.json")
+    Path("train/labels.json").rename("labels.json")
+    shutil.copy("labels.json", "more.json")
+    for given, file, folder in (
+        ("labels.json", "labels.json", "train"),
+        ("labels.json", "val/labels.json", "val"),
+        ("labels.json", "more.json", "train"),
+        ("val/labels.json", "val/labels.json", "train"),
+    ):
+        config = Config.resolve(settings.from_words([f"data={given}", "images=train"]))
+        found = recognise(Path(file).absolute(), config).train().X
+        assert {Path(path).parent.name for path in found} == {folder}
+
+
+@pytest.mark.parametrize(("switch", "expected"), [("True", "own.pth"), ("False", False)])
+def test_fast_reids_switch_and_path_of_weights_combine_in_any_order(switch, expected):
+    words = [f"MODEL.BACKBONE.PRETRAIN={switch}", "MODEL.BACKBONE.PRETRAIN_PATH=own.pth"]
+    for order in (words, words[::-1]):
+        assert Config.resolve(settings.from_words(order)).values == {"pretrained": expected}
+
+
+def test_a_missing_extra_names_its_command(run, monkeypatch):
+    monkeypatch.setitem(sys.modules, "tensorboard", None)
+    assert "pip install" in run("train", "data=photos", "tensorboard=true", *QUICK, status=1)
+
+
 def test_regression_from_a_csv_and_prediction_on_rows_without_labels(run):
     X, _ = blobs()
     np.savetxt(
@@ -180,6 +214,8 @@ def test_objects_train_from_their_config_and_predict(task, run):
     )
     assert ("keypoint2_y" in rows("found.csv")[0]) == (task == "pose")
     assert len(load_coco("found.json")[0]) == 2
+    run("predict", "run", paths[0], "--output", "drawn.png", "--set", "conf=0")
+    assert not np.array_equal(Image.open("drawn.png"), X[0])
 
 
 def market(root, name_of):
@@ -295,6 +331,8 @@ def test_bases_then_the_file_then_overrides_with_their_types():
         ("data: photos\nconf: 0.5", [], "line 2: conf is for the tasks detect, segment, pose"),
         ("data: photos\nweights: gone", [], "line 2: weights names gone"),
         ("data: photos\nSOLVER: {MOMENTUM: 0.5}", [], "line 2: A momentum needs its optimizer"),
+        ("data: photos\nmodel: gone.yaml", [], "line 2: There is no model file gone.yaml"),
+        ("", ["schedule.warmup=0.1"], "Did you mean 'schedule.warm_up'"),
         ("criterion: os.system", [], "line 1: criterion is code"),
         ("task: detect\ndata: photos", [], "Sample 0 of y"),
         ("", ["lr"], "'lr' has no value"),

@@ -10,7 +10,9 @@ import pytest
 import torch
 from sklearn.base import clone
 from sklearn.exceptions import NotFittedError
+from sklearn.linear_model import RidgeClassifier
 from sklearn.model_selection import GridSearchCV, KFold
+from sklearn.pipeline import make_pipeline
 from sklearn.utils import estimator_html_repr
 
 from fitvision import Detector, Embedder, Instances, PoseEstimator, Regressor, Segmenter, load
@@ -125,6 +127,13 @@ def test_a_search_scores_and_refits(case):
     estimator, (X, y), _ = case
     search = GridSearchCV(estimator, {"epochs": [1]}, cv=KFold(2), error_score="raise").fit(X, y)
     assert np.isfinite(search.best_score_) and search.best_estimator_.n_iter_ == 1
+
+
+def test_an_embedder_is_searched_inside_a_pipeline():
+    embedder, data = CASES["Embedder"]
+    pipeline, grid = make_pipeline(embedder, RidgeClassifier()), {"embedder__image_size": [8, 16]}
+    search = GridSearchCV(pipeline, grid, cv=KFold(2), error_score="raise").fit(*data)
+    assert search.best_estimator_[0].image_size_ == (*search.best_params_.values(),) * 2
 
 
 @pytest.mark.parametrize("name", ["Classifier", "Detector", "ReIdentifier"])

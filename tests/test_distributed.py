@@ -4,6 +4,7 @@ import signal
 import subprocess
 import sys
 import time
+from datetime import timedelta
 from pathlib import Path
 
 import joblib
@@ -18,7 +19,7 @@ from fitvision import load
 from fitvision.datasets.batches import Examples, ShuffledBatches
 from fitvision.datasets.stores import Placement, Resident
 from fitvision.engine import runtime
-from fitvision.engine.followers import RankFailedError
+from fitvision.engine.followers import Follower, RankFailedError
 from helpers import AtStep, Crash, blobs, posix_only, quick, small_cnn, striped
 
 pytestmark = posix_only
@@ -140,6 +141,17 @@ def test_a_rank_that_dies_ends_the_job_with_its_error(action, message, tmp_path)
     assert estimator.set_params(device="cpu", callbacks=None).fit(*striped()).n_iter_ == 3
 
 
+@pytest.mark.skipif(not hasattr(torch.distributed, "set_timeout"), reason="needs a newer torch")
+def test_a_rank_that_dies_as_it_joins_ends_the_job_and_a_slow_one_is_waited_for(monkeypatch):
+    monkeypatch.setattr("fitvision.engine.meeting._JOINING_TIME", timedelta(seconds=4))
+    dawdle = AtStep(2, lambda run: time.sleep(5 * run.rank))
+    assert quick(device=TWO, callbacks=[dawdle]).fit(*blobs()).n_iter_ == 2
+    monkeypatch.setattr(Follower, "brief", lambda follower, job: follower.process.kill())
+    with pytest.raises(RankFailedError, match="signal 9"):
+        quick(device=TWO).fit(*blobs())
+    assert not torch.distributed.is_initialized() and not strays()
+
+
 def table(path):
     X, y = blobs()
     np.savetxt(path, np.c_[y, X], delimiter=",", header="label,a,b,c,d,e", comments="", fmt="%g")
@@ -210,9 +222,10 @@ def threads_used(estimator, X, y):
     return torch.get_num_threads()
 
 
-def test_a_search_on_a_dask_cluster_equals_the_serial_one_and_shares_the_cores():
+def test_a_search_on_a_dask_cluster_equals_the_serial_one_and_shares_the_cores(monkeypatch):
     from distributed import Client, LocalCluster
 
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)  # which the workers would inherit
     scoring = {"accuracy": "accuracy", "threads": threads_used, "process": lambda *_: os.getpid()}
     search = GridSearchCV(quick(), {"lr": [1e-6, 1e-2]}, cv=2, scoring=scoring, refit=False)
     serial = search.fit(*blobs()).cv_results_

@@ -1,5 +1,6 @@
 import re
 import runpy
+import shutil
 from pathlib import Path
 
 import pytest
@@ -18,7 +19,15 @@ def test_the_examples_of_a_page_run(page, tmp_path, monkeypatch):
     assert len(list(tmp_path.iterdir())) > 1  # each page saves something
 
 
-def test_the_readme_example_trains_saves_and_reloads(capsys):
+def test_the_readmes_example_runs(photos, offline, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    shutil.copy(photos[0][0], "new.jpg")
+    Path("example.py").write_text(BLOCK.findall((ROOT / "README.md").read_text("utf-8"))[0])
+    runpy.run_path("example.py")
+    assert f"['class{photos[1][0]}']" in capsys.readouterr().out
+
+
+def test_the_digits_script_trains_saves_and_reloads(capsys):
     runpy.run_path(str(ROOT / "examples" / "digits.py"))
     trained, reloaded = map(float, re.findall(r"\d\.\d+", capsys.readouterr().out))
     assert trained == reloaded > 0.97

@@ -109,6 +109,18 @@ def test_mixed_precision_follows_the_plain_loop(precision):
     assert [row["loss"] for row in clf.history_] == pytest.approx(history, rel=0.15)
 
 
+def test_auto_spares_a_sigmoid_and_raw_columns_from_bfloat16(monkeypatch, images):
+    monkeypatch.setattr(runtime, "has_bfloat16", lambda device: True)
+    layers = nn.Conv2d(1, 2, 8), nn.Flatten(), nn.Linear(2, 1)
+    wide = nn.Sequential(nn.Linear(5, 1024), nn.Linear(1024, 1024), nn.Linear(1024, 3))
+    for net, data, precision in (
+        (nn.Sequential(*layers), (images[0], images[1] > 0), "bfloat16"),
+        (nn.Sequential(*layers, nn.Sigmoid()), (images[0], images[1] > 0), "float32"),
+        (wide, blobs(), "float32"),
+    ):
+        assert quick(net, precision="auto", epochs=1).fit(*data).precision_ == precision
+
+
 @pytest.mark.parametrize("native", [False, True])
 def test_auto_takes_bfloat16_only_where_it_is_native_and_pays(native, monkeypatch, images):
     monkeypatch.setattr(runtime, "has_bfloat16", lambda device: native)

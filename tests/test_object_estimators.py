@@ -375,6 +375,17 @@ def test_a_backbone_passes_between_tasks_and_another_networks_weights_are_refuse
         finder(pretrained=tmp_path / "classifier").fit(X, Y)
 
 
+@pytest.mark.parametrize("name", ["test_convnext", "test_vit"])
+def test_a_backbone_that_timm_renames_to_give_maps_passes_between_tasks(name, tmp_path):
+    sized = {"epochs": 1, "image_size": 64}
+    start = quick(name, pretrained=False, **sized).fit(X, np.arange(8) % 2)
+    start.save(tmp_path)
+    with pytest.warns(UserWarning, match="Not in the file.*neck"):
+        detector = finder(model=name, pretrained=tmp_path, freeze=True, **sized).fit(X, Y)
+    taken = list(detector.model_.body.backbone.parameters())
+    assert len(taken) > 20 and all(map(torch.equal, taken, start.model_.body.parameters()))
+
+
 def test_a_backbone_may_be_in_float64_and_a_scorers_label_must_exist():
     detector = finder(model=tiny_backbone().double(), epochs=1).fit(X, Y)
     assert ap_scorer(label="ring")(detector, X, Y) == detector.evaluate(X, Y)["AP_by_class"]["ring"]

@@ -141,3 +141,9 @@ def test_polygons_take_their_size_from_the_other_sides_masks():
     outline = {"masks": [[[0, 0, 8, 0, 8, 8, 0, 8]]], "scores": [1]}
     for pair in ((pixels, outline), (outline, pixels)):
         assert evaluate_objects(*([side] for side in pair), "masks")["AP"] == pytest.approx(1)
+
+
+def test_an_empty_array_of_masks_says_nothing_of_the_pictures_size():
+    one = {"masks": [np.eye(4, dtype=bool)], "labels": ["a"], "scores": [0.5]}
+    truth = [one, {"masks": np.zeros((0, 1, 1), bool), "labels": []}]
+    assert evaluate_objects(truth, [one, {**one, "scores": [0.9]}], kind="masks")["AP"] == 0.5

@@ -10,7 +10,8 @@ import sys
 from pathlib import Path
 
 import fitvision
-from helpers import posix_only
+from fitvision._cli.main import _parsers
+from helpers import blobs, posix_only, quick
 
 PINNED = Path(__file__).with_name("public_signatures.txt")
 PACKAGES = (
@@ -56,6 +57,21 @@ def lines():
 
 def test_the_public_signatures_are_the_pinned_ones():
     assert list(lines()) == PINNED.read_text("utf-8").splitlines()
+
+
+def test_the_commands_flags_and_a_callbacks_view_of_the_run_stay():
+    promised = {
+        "train": "--config-file --eval-only --resume --overwrite --num-gpus --num-machines "
+        "--machine-rank --dist-url --debug",
+        "predict": "--output --set --debug",
+        "export": "--output --debug",
+    }
+    for name, parser in _parsers()[1].items():
+        assert set(promised[name].split()) <= set(parser._option_string_actions)
+    runs = []
+    quick(epochs=1, callbacks=[runs.append]).fit(*blobs())
+    offered = {"model", "optimizer", "history", "epoch", "step", "progress", "rank", "stop"}
+    assert offered <= set(dir(runs[0]))
 
 
 def test_every_public_name_has_a_docstring():

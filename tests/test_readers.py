@@ -112,6 +112,15 @@ def test_a_pixel_a_column(text, tmp_path):
     assert y.tolist() == [7, 3]
 
 
+def test_an_id_that_repeats_may_have_been_the_label_and_an_index_never(tmp_path, recwarn):
+    rows = "\n7,a.jpg,x\n7,b.jpg,y\n8,c.jpg,x\n"
+    assert read(tmp_path, ",f,breed" + rows)[1].tolist() == ["x", "y", "x"]
+    assert read(tmp_path, "id,f,breed" + rows, label="id")[1].tolist() == [7, 7, 8]
+    assert not recwarn
+    with pytest.warns(UserWarning, match="from 'breed', but 'id' repeats.*label="):
+        assert read(tmp_path, "id,f,breed" + rows)[1].tolist() == ["x", "y", "x"]
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [
@@ -120,7 +129,6 @@ def test_a_pixel_a_column(text, tmp_path):
         ("f,label\na.jpg,x\n\n,y\n", "line 4: the path is empty"),
         ("f,label\na.jpg,x\nb.jpg,y\nc.jpg,y,z\n", "line 4: 3 cells"),
         ("f,age,sex\na.jpg,3,m\n", "'age', 'sex'.*label="),
-        ("f,id,camera\na.jpg,7,1\nb.jpg,7,2\nc.jpg,8,1\n", "'id', 'camera'.*label="),
         ("f,mask,label\na.jpg,m.png,x\n", "path="),
         ('f,label\na.jpg,"1,234"\n', "line 2.*decimals or thousands"),
         ("f,label\na.jpg,1\nb.jpg,n/a\n", "line 3.*among numbers"),

@@ -39,7 +39,8 @@ def test_it_learns_what_tells_individuals_apart():
 
 
 @pytest.mark.parametrize("metric", ["cosine", "dsr"])
-def test_the_ways_to_search_agree(reid, metric):
+def test_the_ways_to_search_agree(reid, metric, monkeypatch):
+    monkeypatch.setattr("fitvision.metrics.distances._CHUNK_VALUES", 60)
     assert reid.gallery_labels_.tolist() == Y.tolist()
     reid.set_params(metric=metric).set_gallery(NEW[::2], NAMES[::2])
     matrix = reid.distances(NEW[1::2])
@@ -58,7 +59,8 @@ def test_the_ways_to_search_agree(reid, metric):
     )
 
 
-def test_score_is_the_map_of_each_picture_among_the_others(reid):
+def test_score_is_the_map_of_each_picture_among_the_others(reid, monkeypatch):
+    monkeypatch.setattr("fitvision.metrics.distances._CHUNK_VALUES", 5 * len(NEW))
     y = np.random.default_rng(0).permutation(NEW_Y)
     matrix, others = reid.distances(NEW, NEW), ~np.eye(len(y), dtype=bool)
     each = [average_precision_score((y == y[i])[k], -matrix[i, k]) for i, k in enumerate(others)]
@@ -232,6 +234,14 @@ def test_auto_takes_a_saved_resnets_changes_with_its_weights(tmp_path):
     first.save(tmp_path)
     moved = matcher("auto", pretrained=tmp_path, freeze=True, epochs=1).fit(NEW, NAMES)
     assert same_weights(moved.model_.body, first.model_.body)
+
+
+def test_a_classifier_keeps_the_whitened_stem_that_it_starts_from(tmp_path):
+    quick("cnn", epochs=1).fit(X, Y).save(tmp_path / "first")
+    reid = matcher("cnn", pretrained=tmp_path / "first", image_size=(64, 32), epochs=1).fit(X, Y)
+    reid.save(tmp_path / "second")
+    clf = quick("cnn", pretrained=tmp_path / "second", freeze=True, epochs=1).fit(NEW, NEW_Y)
+    assert same_weights(clf.model_.body[0], reid.model_.body.network[0])
 
 
 def test_whitening_damps_what_varies_within_an_identity():

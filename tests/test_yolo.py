@@ -137,6 +137,11 @@ def test_reset_unfreezes_and_keeps_the_priors():
     assert after["head.classes.0.2.bias"].tolist() == pytest.approx([np.log(5 / 2 / 80**2)] * 2)
 
 
+def test_a_tilde_is_the_home_folder_and_null_is_a_name():
+    given = {"project": "~", "name": "null", "data": "None"}
+    assert arguments.resolve(given, given, "train") == {**given, "data": None}
+
+
 def test_arguments_are_accepted_at_their_defaults_and_else_refused_by_name():
     yolo, data = new(), data_for("detect")
     saved = {"task": "segment", "mode": "val", "rect": "false", "mixup": "0.0", "workspace": None}

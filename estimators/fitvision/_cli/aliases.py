@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
 from fitvision._cli.settings import Setting
 from fitvision._utils.messages import unknown
+from fitvision.datasets.documents import YAML_WORDS
 
 RENAMED = {
     "OUTPUT_DIR": "output_dir",
@@ -68,6 +69,15 @@ IGNORED: dict[str, Callable[[str], bool]] = {
     "MODEL.BACKBONE.NORM": ("bn", "syncbn").__contains__,
 }
 NAMES = (*RENAMED, *_TRANSLATED, *IGNORED, "SEED")
+
+
+def without_overruled(settings: Sequence[Setting]) -> list[Setting]:
+    """Keep one of the two keys for ``pretrained``: the path, unless the switch is off."""
+    switch, path = "MODEL.BACKBONE.PRETRAIN", "MODEL.BACKBONE.PRETRAIN_PATH"
+    last = {setting.key: setting.value for setting in settings}
+    off = YAML_WORDS.get(str(last.get(switch)).lower()) is False
+    overruled = switch if last.get(path) and not off else path
+    return [setting for setting in settings if setting.key != overruled]
 
 
 def translated(setting: Setting) -> Setting | None:

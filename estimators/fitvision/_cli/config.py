@@ -14,7 +14,7 @@ from fitvision._cli import aliases
 from fitvision._cli.coercion import coerce, unpacked
 from fitvision._cli.settings import Setting
 from fitvision._estimators.classifier import Classifier
-from fitvision._estimators.constraints import ALLOWED, Kind, allows, refusal
+from fitvision._estimators.constraints import ALLOWED, ENTRIES, Kind, allows, refusal
 from fitvision._estimators.detector import Detector, Segmenter
 from fitvision._estimators.pose_estimator import PoseEstimator
 from fitvision._estimators.regressor import Regressor
@@ -105,7 +105,7 @@ class Config:
     def resolve(cls, settings: Sequence[Setting]) -> Config:
         """Check each setting, and let later ones replace earlier ones."""
         config = cls({}, {})
-        for given in settings:
+        for given in aliases.without_overruled(settings):
             if (setting := aliases.translated(given)) is not None:
                 try:
                     config._take(setting, given.key)
@@ -121,6 +121,8 @@ class Config:
             known = {name.upper(): name for name in (*ALLOWED, *_OF_RUN) if name not in _NOT_HERE}
             same = [known[spelt.upper()]] if spelt.upper() in known else []
             raise ValueError(unknown("key", spelt, same or [*known.values(), *aliases.NAMES]))
+        if key in ENTRIES and entry not in ("", "name", *ENTRIES[key]):
+            raise ValueError(unknown("key", spelt, [f"{key}.{e}" for e in ("name", *ENTRIES[key])]))
         value, choices = setting.value, _OF_RUN.get(key) or ALLOWED[key]
         if key == "optimizer":
             was_named = self.get(key, "auto") != "auto" and not self.unnamed_optimizer

@@ -73,13 +73,18 @@ def _coco_file(folder: Path) -> Path | None:
     return named[0] if len(named) == 1 else None
 
 
-def _coco(file: Path, images: Path | None) -> tuple[np.ndarray, np.ndarray]:
-    """Read a COCO file. ``images`` may be another split's, and then the usual places are tried."""
-    X, y = datasets.load_coco(file, images)
-    if images is None or any(map(os.path.isfile, X)):
-        return X, y
-    usual = datasets.load_coco(file)
-    return usual if any(map(os.path.isfile, usual[0])) else (X, y)
+def _coco(file: Path, config: Config) -> tuple[np.ndarray, np.ndarray]:
+    """Read a COCO file, with its pictures from ``images`` or the usual places, whichever has more.
+
+    Splits often number their pictures alike, so a tie goes to ``images`` only for ``data``.
+    """
+    named = [datasets.load_coco(file, images) for images in config.paths("images")]
+    is_data = Path(config.get("data", "")) == file
+    if is_data and named and all(map(os.path.isfile, named[0][0])):
+        return named[0]
+    usual = [datasets.load_coco(file)]
+    choices = named + usual if is_data else usual + named
+    return max(choices, key=lambda found: sum(map(os.path.isfile, found[0])))
 
 
 def _columns(names: Any) -> Any:
@@ -107,7 +112,7 @@ def _one_split(path: Path, config: Config) -> Reader:
         flat = config.get("task") == "reid" and any(path.glob("*_c[0-9]*.*"))
         return _reader(datasets.load_market if flat else datasets.load_image_folder, path)
     if path.suffix.lower() == ".json":
-        return _reader(_coco, path, next(iter(config.paths("images")), None))
+        return _reader(_coco, path, config)
     if path.suffix.lower() in TABLES:
         columns = {key: _columns(config.get(key)) for key in ("label", "path")}
         forms = {"as_text": config.get("as_text", False), "image_shape": config.get("image_shape")}

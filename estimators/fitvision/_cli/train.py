@@ -26,6 +26,7 @@ from fitvision._utils.seeds import draw_seed
 from fitvision.checkpoint import rotation
 from fitvision.engine import launching
 from fitvision.engine.meeting import Machines
+from fitvision.nets import descriptions
 
 _HELD_OUT = 0.2
 
@@ -139,6 +140,11 @@ def _train(args: argparse.Namespace, config: Config, outputs: Outputs, leads: bo
     if config.get("tensorboard"):
         optional_import("tensorboard", "tensorboard")
     resumes = args.resume and rotation.Checkpoints(outputs.root).exist()
+    if descriptions.is_description(estimator.model) and not resumes:
+        try:
+            descriptions.resolve(estimator.model)
+        except (ValueError, OSError) as error:
+            raise config.problem("model", str(error)) from None
     for key in ("pretrained", "weights"):
         if is_file(config.get(key)):  # which a resumed run no longer needs
             start = Path(config.get(key)) if resumes else config.paths(key)[0]

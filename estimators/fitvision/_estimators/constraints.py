@@ -48,7 +48,7 @@ def _instance(words: str, *types: type) -> Kind:
     return Kind(words, lambda value: isinstance(value, types))
 
 
-def _settings(names: tuple[str, ...], **kinds: Kind) -> Kind:
+def _settings(names: tuple[str, ...], kinds: Mapping[str, Kind]) -> Kind:
     def holds(value: Any) -> bool:
         named = isinstance(value, dict) and value.get("name") in names
         rest = {k: v for k, v in value.items() if k != "name"} if named else {}
@@ -72,6 +72,10 @@ _SIZE = Kind(
     lambda v: isinstance(v, tuple | list) and len(v) == 2 and all(map(_whole(1).holds, v)),
 )
 
+ENTRIES = {  # of a parameter that is given as a dict, beside its "name"
+    "optimizer": {"momentum": _BELOW_ONE},
+    "schedule": {"warm_up": _BELOW_ONE, "final": _UNIT, "start": _UNIT, "hold": _BELOW_ONE},
+}
 ALLOWED: dict[str, tuple[Kind | str | None, ...]] = {
     "model": (
         Kind(
@@ -87,12 +91,12 @@ ALLOWED: dict[str, tuple[Kind | str | None, ...]] = {
     "batch_size": ("auto", _whole(1)),
     "lr": ("auto", _POSITIVE),
     "weight_decay": ("auto", _NOT_NEGATIVE),
-    "optimizer": ("auto", *OPTIMIZERS, _settings(OPTIMIZERS, momentum=_BELOW_ONE), _CODE),
+    "optimizer": ("auto", *OPTIMIZERS, _settings(OPTIMIZERS, ENTRIES["optimizer"]), _CODE),
     "schedule": (
         "auto",
         None,
         *SCHEDULES,
-        _settings(SCHEDULES, warm_up=_BELOW_ONE, final=_UNIT, start=_UNIT, hold=_BELOW_ONE),
+        _settings(SCHEDULES, ENTRIES["schedule"]),
         _CODE,
     ),
     "criterion": (None, _CODE),

@@ -215,7 +215,11 @@ class Fit(ABC):
     def _settle_recipe(self) -> None:
         est, model = self.estimator, self.estimator.model_
         model.to(self.device, self.to.dtype).eval()
-        self.runtime = probing.fastest_runtime(model, self.example, self.precision)
+        # bfloat16 would round a sigmoid's confident mistakes to 1, and blur unscaled columns.
+        raw_rows = not isinstance(model, BuiltIn) and not est._spec.is_image
+        delicate = self.precision == "auto" and (raw_rows or est._details.get("squashed"))
+        precision = "float32" if delicate else self.precision
+        self.runtime = probing.fastest_runtime(model, self.example, precision)
         self.runtime.place(model)
         est.device_, est.precision_ = str(self.device), self.runtime.precision
         self.stages: list[nn.Module] = stage_starts(model)

@@ -121,7 +121,7 @@ def enrolled(estimator: ReIdentifier) -> Descriptors:
     if estimator.metric == "dsr" and parts is None:
         raise ValueError(
             "metric='dsr' needs the gallery's local features, which were not kept. Call "
-            "set_gallery(X, y) again; with this metric they are kept, and saved."
+            "set_gallery(X, y) again, or use metric='cosine' (in a command, --set metric=cosine)."
         )
     return Descriptors(estimator.gallery_embeddings_, parts)
 

@@ -83,7 +83,7 @@ class ReIdentifier(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Trainable)
     dsr_weight : float, default=0.8
         The share of the DSR distance in its blend with the cosine distance.
     shortlist : int or None, default=100
-        DSR rebuilds a query from this many nearest pictures. The others get a distance of 100.
+        DSR rebuilds a query from this many nearest pictures. The others rank after them.
     max_distance : float, optional
         ``predict`` answers ``unknown_label`` where the nearest picture is farther.
     unknown_label : str, number or None, default="unknown"

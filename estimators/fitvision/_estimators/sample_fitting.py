@@ -18,7 +18,7 @@ from fitvision._utils.messages import warn
 from fitvision._utils.modules import put
 from fitvision.datasets.pictures import Pictures, Survey
 from fitvision.nets import BuiltIn, backbones, small
-from fitvision.nets.built_in import GRAPH, OWN_NAMES
+from fitvision.nets.built_in import GRAPH, OWN_NAMES, renamed_for
 from fitvision.nets.layers import Whitening
 
 if TYPE_CHECKING:
@@ -69,7 +69,7 @@ class SampleFit(Fit):
         super()._build(blueprint)
         est, train = self.estimator, self.data.train
         stem = self.whitening if "variant" in blueprint.options else None  # not in a user's module
-        given = (blueprint.weights or {}).get("body.0.0.weight")
+        given = renamed_for(est.model_, blueprint.weights or {}).get("body.0.0.weight")
         if stem is not None and (given is None or given.shape[1] != est._spec.shape[0]):
             step = -(-len(train) * math.prod(est._spec.shape) // _WHITENING_VALUES)
             images = next(train.read([train.rows[::step]])).inputs

@@ -19,8 +19,8 @@ _STARTS_FORMULA = re.compile(r"[\t\r\n]|\s*[=+\-@＝＋－＠]")
 
 def cell(value: Any) -> Any:
     """Keep a number a number, and keep text from starting a formula with an apostrophe."""
-    if isinstance(value, np.floating):  # a network's result, which has no more digits than this
-        return float(f"{value:.8g}")
+    if isinstance(value, np.floating):  # with the digits that its own type has, and no more
+        return float(str(value))
     value = value.item() if isinstance(value, np.generic) else value
     if isinstance(value, Real):
         return value

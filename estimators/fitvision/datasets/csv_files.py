@@ -14,7 +14,7 @@ from pathlib import Path
 
 import numpy as np
 
-from fitvision._utils.messages import first_few, unknown
+from fitvision._utils.messages import first_few, unknown, warn
 from fitvision.datasets.decoding import SUFFIXES, names_picture
 from fitvision.datasets.tables import Row, read_rows
 
@@ -126,10 +126,7 @@ def _label_columns(table: _Table, path: int | None) -> list[int]:
     if len(named) == 1:
         return named
     if len(others) > 1:
-        # An "id" that repeats beside a picture is no row number, and may be the label.
-        repeats = {i for i in others if 1 < len(set(table.values(i))) < len(table.sample)}
-        margins = set(table.margins()) - (set() if path is None else repeats)
-        others = [i for i in others if i not in margins]
+        others = [i for i in others if i not in table.margins()]
     if path is None and len(others) > 1:  # the label is at one end, and the other is a corner
         ends = [others[0], others[-1]]
         words = [i for i in ends if not all(map(_NUMBER.fullmatch, table.values(i)))]
@@ -142,6 +139,12 @@ def _label_columns(table: _Table, path: int | None) -> list[int]:
             f"{table.file} does not show which column has the labels (candidates: {choices}). "
             "Pass its name or number as label=."
         )
+    for i in set(table.named(["id"])) - {path, *others} if path is not None else ():
+        if 1 < len(set(table.values(i))) < len(table.sample):  # so it is no row number
+            warn(
+                f"{table.file}: the labels were taken from {table.name(others[0])}, but "
+                f"{table.name(i)} repeats as labels do. Pass label= to say which is meant."
+            )
     return others
 
 

@@ -82,9 +82,8 @@ def _launch(devices: Sequence[torch.device], machines: Machines, job: Job) -> No
             stack.callback(followers[-1].end)
         for follower in followers:
             follower.brief(packed)
-        team = stack.enter_context(own.taken())
         with watched(followers, bool(gpus)):
-            job(team, own.device)
+            job(stack.enter_context(own.taken()), own.device)
 
 
 def run(device: Any, job: Job) -> None:

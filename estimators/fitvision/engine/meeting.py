@@ -21,6 +21,7 @@ from torch import distributed as dist
 from fitvision.engine.team import Team
 
 _MEETING_TIME, _WAITING_TIME = timedelta(minutes=10), timedelta(hours=2)
+_JOINING_TIME = timedelta(seconds=30)  # for a launcher whose processes are all ready
 
 
 @dataclass(frozen=True)
@@ -127,12 +128,17 @@ class Seat:
             undo.enter_context(_on_loopback(self._is_local()))
             undo.callback(setattr, sys, "excepthook", sys.excepthook)  # which joining replaces
             ready()
+            # Joining does not notice a dead process. Older torch cannot lengthen a timeout later.
+            lengthen = getattr(dist, "set_timeout", None)
+            joining = _JOINING_TIME if (self.rank, self.machines.count) == (0, 1) else _MEETING_TIME
             dist.init_process_group(
                 _backend(self.device),
                 store=self._store(),
                 rank=self.rank,
                 world_size=self.size,
-                timeout=_WAITING_TIME,
+                timeout=joining if lengthen else _WAITING_TIME,
             )
             undo.callback(_leave)
+            if lengthen:
+                lengthen(_WAITING_TIME)
             yield _team()

@@ -180,7 +180,9 @@ def _size_of(objects: Any) -> Any:
         return getattr(objects, "image_size", None)
     shape = tuple(getattr(objects.get("masks"), "shape", ()))
     stated = objects.get("image_size")
-    return tuple(stated) if stated is not None else shape[1:] if len(shape) == 3 else None
+    if stated is not None:
+        return tuple(stated)
+    return shape[1:] if len(shape) == 3 and shape[0] else None
 
 
 def evaluated(y_true: Any, y_pred: Iterable[Any], kind: str, sigmas: Any) -> Evaluation:

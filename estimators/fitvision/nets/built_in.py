@@ -103,8 +103,13 @@ def _backbone_prefix(names: Iterable[str]) -> str:
 def renamed_for(net: nn.Module, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Name a backbone's weights as ``net`` does, whichever task they were trained for."""
     old, new = _backbone_prefix(weights), _backbone_prefix(net.state_dict())
-    moves = isinstance(net, BuiltIn) and old != new
-    return {
-        new + name.removeprefix(old) if moves and name.startswith(old) else name: tensor
-        for name, tensor in weights.items()
-    }
+    if not isinstance(net, BuiltIn) or old == new:
+        return dict(weights)
+
+    def bare(name: str, prefix: str) -> str:
+        # To give maps, timm wraps some networks, and joins the names of others' stages.
+        return name.removeprefix(prefix).removeprefix("model.").replace("_", ".")
+
+    own = {bare(name, new): name for name in net.state_dict() if name.startswith(new)}
+    moved = {name: own.get(bare(name, old), name) for name in weights if name.startswith(old)}
+    return {moved.get(name, name): tensor for name, tensor in weights.items()}

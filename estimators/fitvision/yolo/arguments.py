@@ -87,7 +87,7 @@ def _typed(value: Any) -> Any:
 def _checked(name: str, given: Any) -> Any:
     value, default = _typed(given), DEFAULTS[name]
     if name in _TEXT:
-        return default if value is None else str(given)
+        return default if str(given).strip().lower() in ("none", "") else str(given)
     if name in ("device", "cache", "pretrained", "resume", "freeze", "imgsz", "batch"):
         return value if isinstance(value, list | str | Real | None) else str(value)
     if value is None and (default is None or name == "patience"):
