@@ -165,6 +165,15 @@ def test_fast_reids_switch_and_path_of_weights_combine_in_any_order(switch, expe
         assert Config.resolve(settings.from_words(order)).values == {"pretrained": expected}
 
 
+def test_a_name_may_start_with_a_tilde(run):
+    Path("photos").rename("~our-photos")
+    Path("~base.yaml").write_text("data: ~our-photos")
+    Path("~own.yaml").write_text("_BASE_: ~base.yaml")
+    run("train", "--config-file", "~own.yaml", *QUICK, "output_dir=~first-run")
+    run("predict", "~first-run", "~our-photos", "--output", "~labels.csv")
+    assert len(rows("~labels.csv")) == 30
+
+
 def test_a_missing_extra_names_its_command(run, monkeypatch):
     monkeypatch.setitem(sys.modules, "tensorboard", None)
     assert "pip install" in run("train", "data=photos", "tensorboard=true", *QUICK, status=1)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-from pathlib import Path
 from typing import Any
 
 from fitvision._estimators.base import Estimator
@@ -13,6 +12,7 @@ from fitvision._estimators.embedder import Embedder
 from fitvision._estimators.pose_estimator import PoseEstimator
 from fitvision._estimators.regressor import Regressor
 from fitvision._estimators.reidentifier import ReIdentifier
+from fitvision._utils.files import expanded
 from fitvision.basic_model import BasicModel
 from fitvision.checkpoint import CheckpointError, rotation
 
@@ -54,7 +54,7 @@ def load(dir: str | os.PathLike[str], **objects: Any) -> Any:
     >>> load(run, model=nn.Linear(1, 2)).classes_
     array([3, 7])
     """
-    saved = rotation.read_saved(Path(dir).expanduser())
+    saved = rotation.read_saved(expanded(dir))
     kind = str(saved.description.get("estimator"))
     if kind == "BasicModel":
         return BasicModel._from_saved(saved, objects)

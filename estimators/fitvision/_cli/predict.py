@@ -16,7 +16,7 @@ from fitvision._cli.data import TABLES
 from fitvision._estimators.objects import ObjectEstimator
 from fitvision._loading import load
 from fitvision._utils.csv_writing import write_csv
-from fitvision._utils.files import replace_file
+from fitvision._utils.files import expanded, replace_file
 from fitvision._utils.messages import unknown
 from fitvision.datasets import write_coco
 from fitvision.datasets.csv_files import load_inputs
@@ -29,7 +29,7 @@ Table = tuple[list[str], Iterator[Sequence[Any]]]
 
 
 def _inputs(names: Sequence[str], shape: tuple[int, ...]) -> np.ndarray:
-    path = Path(names[0]).expanduser()
+    path = expanded(names[0])
     if path.suffix.lower() not in (*TABLES, ".npy"):
         return np.array(sources.pictures(list(names)), object)
     if len(names) > 1:
@@ -113,7 +113,7 @@ def predict(args: argparse.Namespace) -> None:
     changes = Config.resolve(settings.from_words(args.set)).values
     for key in changes.keys() - set(TO_PREDICT):
         raise ValueError(f"--set: {unknown('parameter of prediction', key, TO_PREDICT)}")
-    estimator, output = load(args.model_dir, **changes), Path(args.output).expanduser()
+    estimator, output = load(args.model_dir, **changes), expanded(args.output)
     X = _inputs(args.inputs, estimator.input_shape_)
     kind = _check_output(output, X, args.inputs, estimator)
     first, names = ("path", X.tolist()) if X.dtype == object else ("row", range(len(X)))

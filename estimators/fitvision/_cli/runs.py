@@ -9,6 +9,7 @@ from pathlib import Path
 from fitvision._cli import settings
 from fitvision._cli.config import IN_STEPS, Config
 from fitvision._cli.outputs import CONFIG, Outputs
+from fitvision._utils.files import expanded
 from fitvision._utils.messages import warn
 from fitvision.checkpoint import folder, rotation
 
@@ -20,14 +21,14 @@ def model_folder(path: Path) -> Path:
 
 def run_folder(path: Path) -> Path:
     """Give the run that a saved model or a checkpoint belongs to."""
-    path = model_folder(path.expanduser())
+    path = model_folder(expanded(path))
     checkpoint = path.name in (rotation.LAST, rotation.PREVIOUS, rotation.BEST)
     return path.parent if checkpoint and (path.parent / CONFIG).is_file() else path
 
 
 def configuration(args: argparse.Namespace) -> Config:
     """Resolve the file and the overrides; for a run that exists, on top of its own config."""
-    given = settings.from_file(Path(args.config_file).expanduser()) if args.config_file else []
+    given = settings.from_file(expanded(args.config_file)) if args.config_file else []
     given += settings.from_words(args.opts)
     asked = Config.resolve(given)
     if not (args.resume or args.eval_only):
@@ -70,7 +71,7 @@ def configuration(args: argparse.Namespace) -> Config:
 def output_dir(config: Config, task: str) -> Path:
     """Give the folder that was asked for, or else the first free one."""
     names = (Path("runs", task, f"train{n if n > 1 else ''}") for n in itertools.count(1))
-    return Path(config.get("output_dir") or next(p for p in names if not p.exists())).expanduser()
+    return expanded(config.get("output_dir") or next(p for p in names if not p.exists()))
 
 
 def refuse_to_overwrite(args: argparse.Namespace, outputs: Outputs) -> None:

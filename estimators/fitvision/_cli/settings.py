@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from fitvision._utils.files import expanded
 from fitvision.datasets.documents import compose_yaml, plain_yaml
 
 BASE = "_BASE_"
@@ -64,7 +65,7 @@ def from_file(path: Path) -> list[Setting]:
             for name in base.value if isinstance(base.value, list) else [base.value]:
                 if not isinstance(name, str) or "\0" in name:
                     raise base.problem("_BASE_ must be a file's name, or a list of them.")
-                target = file.parent / Path(name.replace("\\", "/")).expanduser()
+                target = file.parent / expanded(name.replace("\\", "/"))
                 yield from read(target, base, [*chain, file.resolve()])
         yield from (setting for setting in own if setting.key != BASE)
 

@@ -21,6 +21,7 @@ from fitvision._estimators.blueprints import is_file
 from fitvision._estimators.trainable import DETACHED
 from fitvision._loading import load
 from fitvision._utils.csv_writing import write_history
+from fitvision._utils.files import expanded
 from fitvision._utils.messages import optional_import
 from fitvision._utils.seeds import draw_seed
 from fitvision.checkpoint import rotation
@@ -204,7 +205,7 @@ def train(args: argparse.Namespace) -> None:
             "random_state", "Each launcher would draw its own seed. Give a number."
         )
     home = config.get("output_dir") or (config.get("weights") if args.eval_only else ".")
-    outputs = Outputs(runs.model_folder(Path(home).expanduser()))
+    outputs = Outputs(runs.model_folder(expanded(home)))
     with _logged(outputs, leads), launching.across(machines):
         if not args.eval_only:
             _train(args, config, outputs, leads)

@@ -18,6 +18,7 @@ from torch import Tensor, nn
 
 from fitvision._estimators import exporting, inference, persistence
 from fitvision._estimators.constraints import check_parameters
+from fitvision._utils.files import expanded
 from fitvision._utils.modules import copied
 from fitvision._version import __version__
 from fitvision.checkpoint import folder, fuse_model, rotation
@@ -178,7 +179,7 @@ class Estimator(BaseEstimator):
         """
         check_is_fitted(self)
         states = persistence.states_of(self, strip=strip)
-        folder.save(Path(dir).expanduser(), persistence.describe(self), states)
+        folder.save(expanded(dir), persistence.describe(self), states)
 
     def load(self, dir: PathLike, **objects: Any) -> Self:
         """Become the estimator that was saved in a folder. If that fails, nothing changes.
@@ -205,7 +206,7 @@ class Estimator(BaseEstimator):
         >>> Classifier(nn.Linear(1, 2)).load(run).classes_
         array([3, 7])
         """
-        return self._load(rotation.read_saved(Path(dir).expanduser()), objects)
+        return self._load(rotation.read_saved(expanded(dir)), objects)
 
     def _load(self, saved: folder.Saved, objects: dict[str, Any]) -> Self:
         with self._all_or_nothing():
@@ -240,7 +241,7 @@ class Estimator(BaseEstimator):
         torch.Size([3, 2])
         """
         check_is_fitted(self)
-        file = Path(path).expanduser()
+        file = expanded(path)
         if file.suffix.lower() not in exporting.SUFFIXES:
             raise ValueError(f"Cannot export to {file}. End it in .onnx, or .pt2 for torch.export.")
         example = torch.zeros(2, *self._spec.shape)

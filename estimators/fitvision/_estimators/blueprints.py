@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from fitvision._estimators.recipes import SMALL_IMAGE_PIXELS
 from fitvision._utils.calling import wanted
+from fitvision._utils.files import expanded
 from fitvision._utils.messages import warn
 from fitvision._utils.modules import copied
 from fitvision.checkpoint import CheckpointError
@@ -300,7 +301,7 @@ def draw_up(
     if survey.opaque and isinstance(model, str):
         survey = replace(survey, shape=(3, *survey.shape[1:]))
     if is_file(pretrained):
-        found = _from_file(model, Path(pretrained).expanduser(), shape_for, image_size)
+        found = _from_file(model, expanded(pretrained), shape_for, image_size)
         # A module that is not trained further needs its last layer too.
         return found if trains or isinstance(model, str) else replace(found, new_head=False)
     pretrained = None if pretrained == "auto" else pretrained

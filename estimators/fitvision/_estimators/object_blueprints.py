@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,6 +11,7 @@ from torch import nn
 
 from fitvision._estimators import blueprints
 from fitvision._estimators.blueprints import BackboneBlueprint
+from fitvision._utils.files import expanded
 from fitvision._utils.messages import unknown
 from fitvision.checkpoint.matching import copy_matching
 from fitvision.datasets.pictures import Survey
@@ -122,7 +122,7 @@ def draw_up(
     n_keypoints: int,
 ) -> ObjectBlueprint:
     """Resolve ``model``, ``pretrained`` and ``image_size`` for these pictures and objects."""
-    source: Any = Path(pretrained).expanduser() if blueprints.is_file(pretrained) else None
+    source: Any = expanded(pretrained) if blueprints.is_file(pretrained) else None
     start = weight_files.read(source) if source else None
     if isinstance(model, ObjectNet) and model.architecture.name != OWN_BACKBONE:
         start = start or WeightFile(model.state_dict(), model.architecture)

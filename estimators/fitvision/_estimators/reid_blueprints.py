@@ -5,12 +5,12 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
 from fitvision._estimators import blueprints
+from fitvision._utils.files import expanded
 from fitvision.checkpoint.matching import copy_matching
 from fitvision.datasets.pictures import Survey
 from fitvision.nets import Architecture, backbones, reid, small, weight_files
@@ -67,7 +67,7 @@ def draw_up(estimator: ReIdentifier, seen: Survey) -> IdentityBlueprint:
     model, pretrained, stride = estimator.model, estimator.pretrained, estimator.last_stride
     if len(seen.shape) == 1:
         raise ValueError("ReIdentifier takes images, and X has feature rows. Reshape X.")
-    source = Path(str(pretrained)).expanduser() if blueprints.is_file(pretrained) else None
+    source = expanded(str(pretrained)) if blueprints.is_file(pretrained) else None
     start = weight_files.read(source) if source else None
     earlier = start.architecture if start else None
     inherited: Mapping[str, Any] = {}

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from torch import nn
 
 from fitvision._estimators import digests, run_facts
+from fitvision._utils.files import expanded
 from fitvision._utils.messages import warn
 from fitvision.checkpoint import CheckpointError, folder, journal
 from fitvision.checkpoint.rotation import Checkpoints
@@ -36,7 +37,7 @@ class RunRecord:
         if partial:
             warn("partial_fit writes no checkpoints. Call save(dir), and set checkpoint_dir=None.")
             return
-        self.checkpoints = Checkpoints(Path(estimator.checkpoint_dir).expanduser())
+        self.checkpoints = Checkpoints(expanded(estimator.checkpoint_dir))
         found = None
         if self.team.leads:  # which alone needs to see the folder
             stack.enter_context(journal.locked(self.checkpoints.root))

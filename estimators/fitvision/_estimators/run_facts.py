@@ -26,6 +26,7 @@ import torch
 from torch import nn
 
 from fitvision._estimators.digests import digest, of_weights
+from fitvision._utils.files import expanded
 from fitvision._utils.messages import first_few
 from fitvision._utils.seeds import draw_seed
 from fitvision.checkpoint import CheckpointError, folder
@@ -167,7 +168,7 @@ def of_parameters(parameters: Mapping[str, Any]) -> dict[str, Any]:
     if isinstance(criterion := parameters.get("criterion"), nn.Module):
         facts["criterion's weights"] = of_weights(criterion.state_dict())
     source = parameters["pretrained"]
-    if isinstance(source, str | os.PathLike) and (found := _of_file(Path(source).expanduser())):
+    if isinstance(source, str | os.PathLike) and (found := _of_file(expanded(source))):
         facts["pretrained"] = found  # by content, so that the file may move
     elif not isinstance(source, bool | np.bool_) and source != "auto":
         del facts["pretrained"]  # the checkpoint has the weights, so the file may be gone

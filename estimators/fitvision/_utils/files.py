@@ -1,4 +1,4 @@
-"""Writing a file so that it is never seen half-written."""
+"""Users' paths, and writing a file so that it is never seen half-written."""
 
 from __future__ import annotations
 
@@ -6,6 +6,11 @@ import errno
 import os
 from collections.abc import Callable
 from pathlib import Path
+
+
+def expanded(*parts: str | os.PathLike[str]) -> Path:
+    """Join a path, and expand ``~``. pathlib's own raises on a name such as ``~copy.csv``."""
+    return Path(os.path.expanduser(Path(*parts)))
 
 
 def replace_file(path: Path, write: Callable[[Path], object]) -> None:

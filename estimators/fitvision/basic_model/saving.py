@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from fitvision._estimators.constraints import require
 from fitvision._estimators.persistence import decoded
+from fitvision._utils.files import expanded
 from fitvision.basic_model import pairing
 from fitvision.checkpoint import codec, folder
 from fitvision.engine.runtime import available
@@ -25,7 +26,7 @@ def one_path(first: _Path | None, second: _Path | None) -> Path:
     """Give the folder, under whichever of its two names it was passed."""
     if (first is None) == (second is None):
         raise TypeError("Give the folder once.")
-    return Path(first if first is not None else str(second)).expanduser()
+    return expanded(first if first is not None else str(second))
 
 
 def write(estimator: BasicModel, target: Path) -> None:

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 from torch.optim.swa_utils import AveragedModel
 
-from fitvision._utils.files import replace_file
+from fitvision._utils.files import expanded, replace_file
 from fitvision._utils.modules import copied
 from fitvision.checkpoint import folder, pickled, rotation, tensors
 from fitvision.checkpoint.errors import CheckpointError
@@ -64,7 +64,7 @@ def save_checkpoint(
             content[key] = value.state_dict()
     data = tensors.to_bytes(content, "ckpt")
     for name in [f"{model_name}.pt", *([_BEST] if is_best else [])]:
-        replace_file(Path(save_dir, name).expanduser(), lambda path: path.write_bytes(data))
+        replace_file(expanded(save_dir, name), lambda path: path.write_bytes(data))
 
 
 def _read(weights: Path) -> Any:
@@ -106,7 +106,7 @@ def load_state_dict(weights: _Path, model: _Model, map_location: Any = None) -> 
     >>> load_state_dict(f"{run}/net.pt", nn.Linear(2, 2)).weight.equal(trained.weight)
     True
     """
-    path = Path(weights).expanduser()
+    path = expanded(weights)
     state = pickled.weights_of(_read(path), path, ("model", "state_dict", "ema"))
     copy_matching(state, model, path)
     return model
@@ -151,7 +151,7 @@ def load_checkpoint(
     """
     from fitvision.nets import Architecture, BuiltIn, build  # which imports this package
 
-    path = Path(weights).expanduser()
+    path = expanded(weights)
     checkpoint = _read(path)
     state = pickled.weights_of(checkpoint, path, ("ema", "model"))
     if model is not None:
@@ -198,7 +198,7 @@ def strip_optimizer(ckpt_dir: _Path, epoch: int) -> None:
     torch.float16
     """
     for name in (_BEST, _LAST):
-        if (path := Path(ckpt_dir, name).expanduser()).is_file():
+        if (path := expanded(ckpt_dir, name)).is_file():
             _strip(path, epoch)
 
 

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from fitvision._utils.files import expanded
 from fitvision.datasets.annotations import Collector, Size, class_name
 from fitvision.datasets.decoding import MAX_PIXELS
 from fitvision.datasets.documents import read_json
@@ -132,7 +133,7 @@ def load_coco(json_file: _Path, images: _Path | None = None) -> tuple[np.ndarray
     >>> from fitvision.datasets import load_coco
     >>> X, y = load_coco("annotations/instances_val2017.json")  # doctest: +SKIP
     """
-    file = Path(json_file).expanduser().absolute()
+    file = expanded(json_file).absolute()
     content = read_json(file)
     if not isinstance(content, dict):
         raise ValueError(f"{file} is no COCO data set, which has images, annotations, categories.")
@@ -154,7 +155,7 @@ def load_coco(json_file: _Path, images: _Path | None = None) -> tuple[np.ndarray
                     raise ValueError(f"its {name} {entry[name]} is not listed.")
             by_picture[_key(entry["image_id"])].append((where, entry))
     listed = [str(picture.get("file_name")).replace("\\", "/") for picture in pictures.values()]
-    folder = _picture_folder(file, listed) if images is None else Path(images).expanduser()
+    folder = _picture_folder(file, listed) if images is None else expanded(images)
     for key, picture in pictures.items():
         with _blaming(f"{file}, image {key}"):
             name = picture["file_name"].replace("\\", "/")

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from fitvision._utils.files import replace_file
+from fitvision._utils.files import expanded, replace_file
 from fitvision.datasets.writing import class_list, labelled_files
 from fitvision.structures import Instances, masks
 from fitvision.structures.frames import Size
@@ -73,7 +73,7 @@ def write_coco(
     >>> load_coco(file)[1][0].boxes
     array([[1., 2., 5., 9.]])
     """
-    file, rows = Path(json_file).expanduser().absolute(), labelled_files(X, y)
+    file, rows = expanded(json_file).absolute(), labelled_files(X, y)
     numbers = {name: number for number, name in enumerate(class_list(rows, classes), 1)}
     posed = next((f for _, f, _ in rows if len(f) and f.keypoints is not None), None)
     pose = {} if posed is None else _pose_entry(posed)

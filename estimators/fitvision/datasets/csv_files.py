@@ -14,6 +14,7 @@ from pathlib import Path
 
 import numpy as np
 
+from fitvision._utils.files import expanded
 from fitvision._utils.messages import first_few, unknown, warn
 from fitvision.datasets.decoding import SUFFIXES, names_picture
 from fitvision.datasets.tables import Row, read_rows
@@ -316,14 +317,14 @@ def load_csv(
     >>> pathlib.Path(X[0]).name, y.tolist()
     ('1.jpg', ['cat', 'dog'])
     """
-    table = _Table.read(Path(file).expanduser().absolute(), encoding, path)
+    table = _Table.read(expanded(file).absolute(), encoding, path)
     paths = _path_column(table, path)
     if label is None:
         targets = _label_columns(table, paths)
     else:
         targets = [table.find(c) for c in ([label] if isinstance(label, str | int) else label)]
     pixels = _pixel_columns(table, targets) if paths is None else []
-    base = table.file.parent if root is None else Path(root).expanduser().absolute()
+    base = table.file.parent if root is None else expanded(root).absolute()
     inputs: list[str | np.ndarray] = []
     lines, labels = [], []
     for line, cells in table.rows():

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
+from fitvision._utils.files import expanded
 from fitvision._utils.messages import first_few, warn
 from fitvision.datasets.decoding import SUFFIXES, names_picture
 
@@ -74,7 +75,7 @@ def load_image_folder(dir: str | os.PathLike[str]) -> tuple[np.ndarray, np.ndarr
     >>> load_image_folder(photos)[1].tolist()
     ['cat', 'dog']
     """
-    root = Path(dir).expanduser().absolute()
+    root = expanded(dir).absolute()
     if not root.is_dir():
         raise FileNotFoundError(f"{root} is not a folder. Give the one that holds the classes.")
     entries = _visible(root)

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
+from fitvision._utils.files import expanded
 from fitvision._utils.messages import first_few, unknown
 from fitvision.datasets.decoding import SUFFIXES, names_picture
 from fitvision.datasets.folders import pictures_under
@@ -81,7 +82,7 @@ def load_market(dir: _Path, split: str = "train") -> tuple[np.ndarray, np.ndarra
     >>> load_market(folder)[1:]
     (array([2]), array([1]))
     """
-    root, split = Path(dir).expanduser().absolute(), "gallery" if split == "test" else split
+    root, split = expanded(dir).absolute(), "gallery" if split == "test" else split
     if split not in MARKET_SPLITS:
         raise ValueError(unknown("split", split, MARKET_SPLITS))
     folder = folder_named(root, MARKET_SPLITS[split])
@@ -131,7 +132,7 @@ def load_partial_reid(dir: _Path, split: str = "query") -> tuple[np.ndarray, np.
     """
     if split not in PARTIAL_SPLITS:
         raise ValueError(unknown("split", split, PARTIAL_SPLITS))
-    root, names = Path(dir).expanduser().absolute(), PARTIAL_SPLITS[split]
+    root, names = expanded(dir).absolute(), PARTIAL_SPLITS[split]
     if (folder := folder_named(root, *names)) is None:
         raise FileNotFoundError(
             f"{root} has no folder {' or '.join(names)}. Give the one that has."

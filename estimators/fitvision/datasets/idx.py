@@ -11,6 +11,8 @@ from typing import Any
 
 import numpy as np
 
+from fitvision._utils.files import expanded
+
 MAX_BYTES = 8 << 30
 _DTYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 
@@ -67,7 +69,7 @@ def load_idx(
     >>> from fitvision.datasets import load_idx
     >>> X, y = load_idx("t10k-images-idx3-ubyte.gz", "t10k-labels-idx1-ubyte.gz")  # doctest: +SKIP
     """
-    X, y = _read(Path(images).expanduser()), _read(Path(labels).expanduser())
+    X, y = _read(expanded(images)), _read(expanded(labels))
     if X.ndim < 2 or y.ndim > 2:
         raise ValueError(
             f"{images} has shape {X.shape} and {labels} has {y.shape}. Give the images first and "

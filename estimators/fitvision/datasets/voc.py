@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+from fitvision._utils.files import expanded
 from fitvision._utils.messages import unknown
 from fitvision.datasets.annotations import Collector, class_name, upright_size
 from fitvision.datasets.decoding import SUFFIXES
@@ -90,7 +91,7 @@ def load_voc(
     >>> from fitvision.datasets import load_voc
     >>> X, y = load_voc("VOCdevkit/VOC2012", "train")  # doctest: +SKIP
     """
-    folder = Path(root).expanduser().absolute()
+    folder = expanded(root).absolute()
     lists = {file.stem: file for file in folder.glob("ImageSets/Main/*.txt")}
     if split is not None and split not in lists:
         if not (folder / split).is_dir():

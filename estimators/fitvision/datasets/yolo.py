@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from fitvision._utils.files import expanded
 from fitvision._utils.messages import unknown
 from fitvision.datasets.annotations import Collector, Size, class_name, upright_size
 from fitvision.datasets.documents import read_text, read_yaml
@@ -206,7 +207,7 @@ def load_yolo(
     >>> from fitvision.datasets import load_yolo
     >>> X, y = load_yolo("cones/data.yaml", "val")  # doctest: +SKIP
     """
-    file = Path(data_yaml).expanduser().absolute()
+    file = expanded(data_yaml).absolute()
     data = Description.read(file / "data.yaml" if file.is_dir() else file)
     pictures, parsed = data.pictures(split), []
     if not pictures:

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from fitvision._utils.files import expanded
 from fitvision._utils.messages import warn
 from fitvision.datasets.documents import write_yaml
 from fitvision.datasets.writing import class_list, labelled_files
@@ -132,7 +133,7 @@ def write_yolo(
     >>> load_yolo(write_yolo([f"{folder}/a.png"], [target], f"{folder}/set"))[1][0].boxes
     array([[1., 2., 5., 8.]])
     """
-    root, rows = Path(dir).expanduser().absolute(), labelled_files(X, y)
+    root, rows = expanded(dir).absolute(), labelled_files(X, y)
     if not split.replace("-", "_").isidentifier() or split in ("names", "nc", "path", "download"):
         raise ValueError(f"split={split!r} cannot name a split. Use one such as 'train' or 'val'.")
     pictures, labels = root / "images" / split, root / "labels" / split

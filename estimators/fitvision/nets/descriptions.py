@@ -8,9 +8,9 @@ import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
+from fitvision._utils.files import expanded
 from fitvision._utils.messages import unknown
 from fitvision.datasets.documents import read_yaml
 
@@ -83,7 +83,7 @@ def resolve(model: Any) -> dict[str, Any]:
     """Give a checked description with one scale. A file goes before a built-in of its name."""
     if isinstance(model, Mapping):
         return checked(model, "model")
-    path = Path(model).expanduser()
+    path = expanded(model)
     letter = re.search(r"v\d+([nsmlx])(?![a-z])", path.stem)
     # yolov8s.yaml stands for the "s" scale of a yolov8.yaml beside it.
     family = path.with_name(re.sub(r"(v\d+)[nsmlx](?![a-z])", r"\1", path.name))

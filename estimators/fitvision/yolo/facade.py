@@ -16,6 +16,7 @@ from fitvision._estimators.classifier import Classifier
 from fitvision._estimators.detector import Detector, Segmenter
 from fitvision._estimators.pose_estimator import PoseEstimator
 from fitvision._estimators.trainable import DETACHED
+from fitvision._utils.files import expanded
 from fitvision._utils.messages import unknown, warn
 from fitvision._utils.modules import put
 from fitvision.checkpoint import tensors
@@ -154,7 +155,7 @@ class YOLO:
         >>> from fitvision import YOLO
         >>> yolo = YOLO().load("runs/detect/train/weights/best.pt")  # doctest: +SKIP
         """
-        path = Path(weights).expanduser().absolute()
+        path = expanded(weights).absolute()
         found = networks.read(path)
         assert found.architecture is not None
         if self._untrained and not networks.same_layers(
@@ -225,7 +226,7 @@ class YOLO:
         if cfg := kwargs.get("cfg"):
             if others := sorted(kwargs.keys() - {"cfg"}):
                 warn(f"cfg replaces all other arguments, so {', '.join(others)} have no effect.")
-            kwargs = training.read_arguments(Path(cfg).expanduser())
+            kwargs = training.read_arguments(expanded(cfg))
         height, width = self.model.architecture.input_shape[1:]
         usual = {"imgsz": height if height == width else [height, width]}
         args = arguments.resolve({**usual, **kwargs}, arguments.TRAINING, "train")
@@ -273,7 +274,7 @@ class YOLO:
         if task not in _TRAINERS:
             raise ValueError(unknown("task", task, _TRAINERS))
         found = model or runs.latest(task, given.get("project"), given.get("name"))
-        run = Path(found).expanduser().absolute()
+        run = expanded(found).absolute()
         run = run if run.is_dir() else run.parent.parent
         record, args = training.resumed_arguments(run)
         if record.get("task") != task:

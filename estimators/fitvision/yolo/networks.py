@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from pathlib import Path
-
 from fitvision._estimators.base import PathLike
+from fitvision._utils.files import expanded
 from fitvision._utils.seeds import draw_seed, generators_restored, seeded
 from fitvision.checkpoint import CheckpointError
 from fitvision.nets import Architecture, BuiltIn, build, descriptions, weight_files
@@ -18,7 +17,7 @@ def built(architecture: Architecture) -> BuiltIn:
 
 
 def read(weights: PathLike) -> WeightFile:
-    path = Path(weights).expanduser()
+    path = expanded(weights)
     if not path.exists():
         raise FileNotFoundError(
             f"There is no weights file at {path}, and none is ever downloaded. Start from "

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from fitvision._utils.csv_writing import write_history
-from fitvision._utils.files import replace_file
+from fitvision._utils.files import expanded, replace_file
 from fitvision.engine.callbacks import Callback
 from fitvision.engine.loop import Run
 from fitvision.engine.weights import Ema, Validation
@@ -32,7 +32,7 @@ def new_folder(args: Mapping[str, Any], task: str, mode: str) -> Path:
 
     Even ``exist_ok`` does not write over a run of another program.
     """
-    parent, name = Path(args["project"] or f"runs/{task}").expanduser(), args["name"] or mode
+    parent, name = expanded(args["project"] or f"runs/{task}"), args["name"] or mode
     for number in itertools.count(1):
         folder = parent / f"{name}{number if number > 1 else ''}"
         foreign = (folder / ARGS).exists() and not (folder / CHECKPOINTS).exists()
@@ -46,7 +46,7 @@ def new_folder(args: Mapping[str, Any], task: str, mode: str) -> Path:
 
 def latest(task: str, project: Any = None, name: Any = None) -> Path:
     """Give the training run that was written to last, of those with this project and name."""
-    parent = Path(project or f"runs/{task}").expanduser()
+    parent = expanded(project or f"runs/{task}")
     wanted = re.compile(rf"{re.escape(str(name))}\d*" if name else ".*")
     folders = [file.parent for file in parent.glob(f"*/{ARGS}")]
     folders = [f for f in folders if wanted.fullmatch(f.name) and (f / CHECKPOINTS).is_dir()]

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import glob
 import os
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from fitvision._utils.files import expanded
 from fitvision.datasets import load_image_folder, load_yolo
 from fitvision.datasets.decoding import is_path, names_picture
 from fitvision.datasets.folders import SPLITS, files_under
@@ -18,7 +18,7 @@ from fitvision.datasets.yolo import Description
 
 def labelled(data: str, split: str, task: str) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Give a split's X and y, and the set's classes in its own order."""
-    path = Path(data).expanduser()
+    path = expanded(data)
     if not path.exists():
         raise FileNotFoundError(f"data={data!r} does not exist. Data sets are never downloaded.")
     if task != "classify":
@@ -49,7 +49,7 @@ def pictures(source: Any) -> list[Any]:
         raise ValueError(f"source={source} names a camera. Give pictures, or their files.")
     if not is_path(source):
         return [source]
-    path = Path(source).expanduser()
+    path = expanded(source)
     if path.is_file():
         return [os.fspath(path)]
     found = (
