@@ -78,13 +78,13 @@ def _coco(file: Path, config: Config) -> tuple[np.ndarray, np.ndarray]:
 
     Splits often number their pictures alike, so a tie goes to ``images`` only for ``data``.
     """
-    named = [datasets.load_coco(file, images) for images in config.paths("images")]
-    is_data = Path(config.get("data", "")) == file
-    if is_data and named and all(map(os.path.isfile, named[0][0])):
-        return named[0]
-    usual = [datasets.load_coco(file)]
-    choices = named + usual if is_data else usual + named
-    return max(choices, key=lambda found: sum(map(os.path.isfile, found[0])))
+    folders, tried = [*config.paths("images"), None], []
+    for folder in folders if Path(config.get("data", "")) == file else folders[::-1]:
+        X, y = datasets.load_coco(file, folder)
+        if not (missing := len(X) - sum(map(os.path.isfile, X))):
+            return X, y
+        tried.append((missing, X, y))
+    return min(tried, key=lambda found: found[0])[1:]
 
 
 def _columns(names: Any) -> Any:

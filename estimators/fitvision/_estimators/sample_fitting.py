@@ -69,7 +69,8 @@ class SampleFit(Fit):
         super()._build(blueprint)
         est, train = self.estimator, self.data.train
         stem = self.whitening if "variant" in blueprint.options else None  # not in a user's module
-        given = renamed_for(est.model_, blueprint.weights or {}).get("body.0.0.weight")
+        weights = renamed_for(est.model_, blueprint.weights or {}) if stem is not None else {}
+        given = weights.get("body.0.0.weight")
         if stem is not None and (given is None or given.shape[1] != est._spec.shape[0]):
             step = -(-len(train) * math.prod(est._spec.shape) // _WHITENING_VALUES)
             images = next(train.read([train.rows[::step]])).inputs

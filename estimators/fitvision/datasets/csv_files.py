@@ -127,7 +127,7 @@ def _label_columns(table: _Table, path: int | None) -> list[int]:
     if len(named) == 1:
         return named
     if len(others) > 1:
-        others = [i for i in others if i not in table.margins()]
+        others = sorted(set(others) - set(table.margins()))
     if path is None and len(others) > 1:  # the label is at one end, and the other is a corner
         ends = [others[0], others[-1]]
         words = [i for i in ends if not all(map(_NUMBER.fullmatch, table.values(i)))]
@@ -140,8 +140,8 @@ def _label_columns(table: _Table, path: int | None) -> list[int]:
             f"{table.file} does not show which column has the labels (candidates: {choices}). "
             "Pass its name or number as label=."
         )
-    for i in set(table.named(["id"])) - {path, *others} if path is not None else ():
-        if 1 < len(set(table.values(i))) < len(table.sample):  # so it is no row number
+    for i in set(table.named(["id"])) - {path, *others}:
+        if path is not None and 1 < len(set(table.values(i))) < len(table.sample):
             warn(
                 f"{table.file}: the labels were taken from {table.name(others[0])}, but "
                 f"{table.name(i)} repeats as labels do. Pass label= to say which is meant."
