@@ -20,7 +20,7 @@ import yaml
 
 from common import OURS, finish_imports, record, report, report_machine
 from fitvision import Detector, PoseEstimator, Segmenter
-from fitvision.datasets import load_voc
+from fitvision.datasets import load_voc, load_yolo
 from object_sets import WORKLOADS
 
 SETS = {  # each one's workload in the table, estimator and score
@@ -28,6 +28,7 @@ SETS = {  # each one's workload in the table, estimator and score
     "bccd": ("Blood cells", Detector, "box AP"),
     "facades": ("Facades", Segmenter, "mask AP"),
     "glue-tubes": ("Glue tubes", PoseEstimator, "keypoint AP"),
+    "road-signs": ("1,000 road signs", Detector, "box AP"),
     "hit-uav": ("HIT-UAV", Detector, "box AP"),
 }
 
@@ -36,6 +37,8 @@ def read(name: str, folder: Path, split: str) -> tuple[Any, Any]:
     """Read "train" or "val"."""
     if name in WORKLOADS:
         return WORKLOADS[name].read(folder.parent, split)
+    if name == "road-signs":
+        return load_yolo(folder / "data.yaml", split)
     if name == "hit-uav":
         X, y = load_voc(folder, split)
         y[:] = [objects[objects.labels != "DontCare"] for objects in y]
@@ -66,7 +69,7 @@ def measure(options: argparse.Namespace) -> None:
     each = 1000 * (time.process_time() - scored) / len(some)
     row = {score: figures["AP"], "predict ms": each, "seconds": fitted - started}
     report(options.name, **given, input=model.image_size_, epochs_run=model.n_iter_, **row)
-    if options.side and not options.trial:
+    if options.side:
         record(workload, options.side, row, cpu_time=True)
     if options.save:
         model.save(options.save)

@@ -17,7 +17,9 @@ from exports import image, images, write
 from fitvision import YOLO, Classifier, Detector, Segmenter, load
 from fitvision._cli.main import main
 from fitvision._cli.outputs import HELD_OUT
+from fitvision._runs import hold_out, trained_on
 from fitvision.datasets import load_dataset
+from fitvision.datasets.formats.parts import Part
 from helpers import finder, quick, tiny_description
 
 QUICK = ["epochs=1", "device=cpu", "verbose=0", "pretrained=false", "output_dir=run"]
@@ -356,3 +358,17 @@ def test_a_model_without_names_for_its_tags_takes_those_of_the_first_full_set(ru
     model.classes_ = np.array(["blue", "green", "red"])
     model.save("model")
     run(*words, "val_data=fewer")
+
+
+def test_an_embedded_image_is_known_by_its_content_as_its_file_is(photos, tmp_path):
+    def part(*samples):
+        return Part(np.fromiter(samples, object), np.zeros(len(samples)))
+
+    def embedded(path):
+        return {"bytes": Path(path).read_bytes(), "path": "scan.png"}
+
+    first, second, third = photos[0][:3]
+    trained, later = part(embedded(first), second), part(embedded(first), embedded(second), third)
+    trained_on.record(tmp_path, trained.X)
+    assert trained_on.recorded(tmp_path)(later).tolist() == [True, True, False]
+    assert hold_out.copies(later, trained).tolist() == [True, True, False]

@@ -10,7 +10,7 @@ from sklearn.pipeline import make_pipeline
 from torch import nn
 
 from fitvision import Classifier, Embedder, ReIdentifier, load
-from fitvision._fitting import automatic
+from fitvision._fitting.plan import training
 from fitvision.datasets import load_image_folder
 from fitvision.nets import Architecture, backbones, build, stages
 from helpers import AtStep, Crash, quick, same_weights, seeded, small_cnn, striped
@@ -113,7 +113,7 @@ def test_a_run_resumes_with_the_stages_that_it_froze(tmp_path, monkeypatch):
     settings = {"pretrained": False, "epochs": 3, "checkpoint_every": 0}
     broken = quick(**settings, freeze=10, checkpoint_dir=tmp_path, callbacks=[AtStep(2)])
     with monkeypatch.context() as patch, pytest.raises(Crash):
-        patch.setattr(automatic, "_frozen_stages", lambda *args, **kwargs: 0)
+        patch.setattr(training, "_frozen", lambda *args, **kwargs: 0)
         broken.fit(X, y)
     broken.set_params(callbacks=None, resume=True).fit(X, y)
     assert same_weights(broken, quick(**settings).fit(X, y))

@@ -214,10 +214,10 @@ def size(monkeypatch):
 def test_a_set_and_its_folds_get_one_automatic_size(size):
     wide, wider, net = (240, 320), (240, 360), {"model": DINOV2, "pretrained": False}
     for estimator in (quick(**net), Embedder(**net)):
-        assert {size(estimator, n, [wide]) for n in (2019, 1615, 1346)} == {(140, 182)}
+        assert {size(estimator, n, [wide]) for n in (9000, 2019, 1346)} == {(196, 252)}
         for n, shapes in [(1000, [wide]), (800, [wide, wide, wider]), (9, [wide, wider, wider])]:
             assert size(estimator, n, shapes) == (196, 252)
-    assert size(estimator, 2501, [(300, 310)]) == size(estimator, 4000, [(310, 300)]) == (140, 140)
+    assert size(estimator, 2501, [(300, 310)]) == size(estimator, 4000, [(310, 300)]) == (224, 224)
     assert size(Embedder(**net, image_size=None), 2, [wider]) == wider
     for shape in (wide, wider, (250, 333), (1000, 1301), (301, 413)):
         assert size(inspector(**net), 3, [shape]) == (196, 252)
@@ -233,11 +233,19 @@ def test_the_folds_of_label_maps_get_one_automatic_size(size):
     assert size(segmenter, 2, [(250, 380)], stripes(99)) == (256, 384)
 
 
-def test_a_time_limit_leaves_label_maps_time_to_train(size, monkeypatch):
-    monkeypatch.setattr("fitvision._models.probing._network_flops", lambda device: 1e9)
-    segmenter = labeller(image_size="auto", max_time=100)
-    height, width = size(segmenter, 4, [(400, 400)], lambda shape: np.tri(*shape))
-    assert 25 < 4 * height * width / 16**2 * 48e6 / 1e9 < 50  # fit cuts the features off at half
+@pytest.mark.parametrize("max_time", [None, 100])
+def test_many_label_maps_or_little_time_leave_the_input_as_it_is(max_time, size):
+    segmenter = labeller(image_size="auto", max_time=max_time)
+    sizes = {size(segmenter, n, [(400, 400)], lambda shape: np.tri(*shape)) for n in (4, 99)}
+    assert sizes == {(416, 416)}
+
+
+def test_whole_images_shrink_for_a_time_limit_only_until_enough_of_them_fit(size, monkeypatch):
+    monkeypatch.setattr("fitvision._fitting.plan.budget._network_speed", lambda device: 1e11)
+    net = {"model": DINOV2, "pretrained": False}
+    sides = [size(quick(**net, max_time=limit), 2000, [(300, 300)])[0] for limit in (20, 200, 900)]
+    assert sides[0] == 112 < sides[1] < sides[2] == 224
+    assert size(quick(**net, max_time=900), 9000, [(300, 300)]) == (224, 224)
 
 
 def value_of(key):

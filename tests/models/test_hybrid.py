@@ -11,7 +11,8 @@ from sklearn.base import clone
 from torch.nn import functional as F
 
 from fitvision import Detector, PoseEstimator, Segmenter, load
-from fitvision._data.augment.objects import ObjectAugmentation, warped
+from fitvision._data.augment.objects import ObjectAugmentation
+from fitvision._data.augment.warping import warped, warped_features
 from fitvision._tasks.objects.batches import _WarpedMaps
 from fitvision.datasets import make_shapes
 from fitvision.nets import Architecture, backbones, build, hybrid
@@ -61,6 +62,17 @@ def test_warped_maps_move_as_the_pixels_and_the_boxes_do(has_mirrors):
     for coarse, box in zip(moved.features[1][:, 0].numpy(), moved.targets.boxes, strict=True):
         middle = [np.average(4 * at + 2, weights=coarse) for at in np.indices(coarse.shape)[::-1]]
         np.testing.assert_allclose(middle, (box[:2] + box[2:]) / 2, atol=0.3)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_features_are_warped_as_grid_sample_does_it(dtype):
+    augment = ObjectAugmentation({"scale": 0.6, "degrees": 40, "flip": 0.5})
+    rng, values = np.random.default_rng(0), torch.rand(9, 5, 4, 6, dtype=dtype)
+    moves = augment.distortions(rng, 9)
+    moves[:, :2, 2] = rng.uniform(-20, 90, (9, 2))
+    expected = warped(values, moves, (96, 64), (96, 64), (6, 4))
+    assert 0.2 < (expected == 0).double().mean() < 0.9
+    torch.testing.assert_close(warped_features(values, moves, (96, 64)), expected)
 
 
 @pytest.mark.parametrize(("done", "share"), [(0.5, 0.25), (0.8, 1)])

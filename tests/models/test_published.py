@@ -19,7 +19,9 @@ from sklearn.model_selection import GridSearchCV
 from detr_helpers import TINY, edit_json, save_tiny
 from fitvision import YOLO, Detector, Instances, PoseEstimator, Segmenter, load
 from fitvision._cli.main import main
-from fitvision._models.families.published import QueryCoder
+from fitvision._models.detection.assignment import corners_of
+from fitvision._models.detection.denoising import noisy_queries
+from fitvision._models.detection.query_coder import QueryCoder
 from fitvision.checkpoint import CheckpointError
 from fitvision.datasets import make_shapes, write_coco
 from fitvision.inspection import report
@@ -411,3 +413,52 @@ def test_a_yolo_file_and_a_saved_folder_open_as_fitted_estimators(kind, tmp_path
         assert clone(opened).set_params(epochs=1, verbose=0).fit(X, y).pretrained_
     with pytest.raises(ValueError, match=f"Use {kind.__name__}.from_pretrained"):
         (Segmenter if kind is Detector else Detector).from_pretrained(file)
+
+
+def test_noisy_queries_start_near_their_objects_or_farther_off():
+    batch, _ = random_batch(0)
+    noisy = noisy_queries(batch, 5, 100)
+    images, queries, objects = noisy.matches.numpy()
+    assert noisy.boxes.shape == (3, 198, 4) and noisy.real.sum(1).tolist() == [198, 0, 132]
+    assert np.bincount(objects).tolist() == [33] * 5
+    np.testing.assert_array_equal(images, batch.targets.images[objects])
+    truth = batch.targets.boxes[objects]
+    halves = np.tile(truth[:, 2:] - truth[:, :2], 2) / 2
+    near, far = (64 * corners_of(noisy.boxes[images, queries + k]).numpy() for k in (0, 3))
+    assert (np.abs(near - truth) <= halves + 1e-4).all()
+    assert np.median(np.abs(far - truth) / halves) > 1
+    right = noisy.labels[images, queries].numpy() == batch.targets.labels[objects]
+    assert right.mean() == pytest.approx(0.8, abs=0.1)
+    assert noisy_queries(batch, 5, 2).matches[2].tolist() == [0, 1, 3, 4]
+
+
+@pytest.mark.parametrize("kind", ["d_fine", "rt_detr", "rt_detr_v2"])
+def test_denoising_trains_the_decoder_and_shows_the_other_queries_nothing(kind, tiny):
+    net, (batch, _) = Detector.from_pretrained(tiny(kind)[0]).model_.train(), random_batch(0)
+    coder = QueryCoder((), QueryCoder.GAINS)
+    noisy = coder.hints(net, batch)
+    plain, hinted = net(batch.inputs), net(batch.inputs, noisy)
+    torch.testing.assert_close(hinted[:2], plain[:2], atol=1e-3, rtol=1e-4)
+    first = noisy.groups == 0
+    moved = net(batch.inputs, noisy._replace(boxes=torch.where(first[:, None], 0.3, noisy.boxes)))
+    changes = (moved.denoised[1].logits - hinted.denoised[1].logits).abs().amax((0, 1, 3))
+    assert changes[first].min() > 1e-3 > changes[~first].max()
+    coder.losses(hinted, batch)["denoising_loss"].backward()
+    assert all(layer.weight.grad.any() for layer in net.body.decoder.class_embed)
+    empty = Batch(batch.inputs, batch.targets[np.zeros(0, int)])
+    assert coder.losses(net(empty.inputs, coder.hints(net, empty)), empty)["denoising_loss"] == 0
+    assert coder.hints(net.eval(), batch) is None
+
+
+@pytest.mark.parametrize(("kind", "stretches"), [("d_fine", True), ("detr", False)])
+def test_fine_tuning_frames_images_as_the_preprocessor_does(kind, stretches, tiny, tmp_path):
+    wide = np.zeros((2, 40, 120, 3), np.uint8)
+    truth = [Instances([[30, 10, 90, 30]], ["square"])] * 2
+    seen = AtStep(1, lambda run: boxes.append(next(run.source.batches(0, 0)).targets.boxes[0]))
+    boxes, settings = [], {"image_size": "auto", "epochs": 1, "augment": None, "callbacks": [seen]}
+    fitted = tuner(tiny(kind)[0], **settings).fit(wide, truth)
+    width, height = boxes[0][2:] - boxes[0][:2]
+    assert width / height == pytest.approx(1 if stretches else 3, rel=0.05)
+    assert (fitted.image_size_ == (64, 64)) == stretches == ("denoising_loss" in fitted.history_[0])
+    fitted.set_params(callbacks=None, conf=0).save(tmp_path)
+    assert same_objects(load(tmp_path).predict(wide), fitted.predict(wide))

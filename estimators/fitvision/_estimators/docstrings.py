@@ -9,8 +9,9 @@ import textwrap
 _TRAINING = """epochs : int or "auto", default="auto"
         The number of passes over the training data. "auto" depends on its size and on the model.
     max_time : float, optional
-        A time limit for all of ``fit``, in seconds. Training is shortened to end within it; with
-        ``epochs="auto"`` it may also grow, up to tenfold. A timed run is not reproducible.
+        A time limit for all of ``fit``, in seconds. Training is shortened to end within it. Time
+        to spare goes to whatever is "auto": more epochs, fine-tuning, or another network. A timed
+        run is not reproducible.
     batch_size : int or "auto", default="auto"
         The number of samples in a batch, over all devices together.
     lr, weight_decay : float or "auto", default="auto"
@@ -95,6 +96,8 @@ _ATTRIBUTES = """model_ : torch.nn.Module
         As in scikit-learn, when X has feature rows.
     epochs_, batch_size_, lr_, weight_decay_, optimizer_, schedule_, augment_ : various
         What each of these parameters was resolved to.
+    head_epochs_ : int
+        The first of the epochs, in which the head trained alone before DINOv2 did; or else 0.
     image_size_, freeze_, pretrained_, device_, precision_, seed_ : various
         Likewise; ``seed_`` as ``random_state`` repeats the run."""
 

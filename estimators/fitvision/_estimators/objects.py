@@ -30,8 +30,8 @@ from fitvision.tracking.tracker import Tracker
 _PARAMETERS = """model : str, path, dict, torch.nn.Module or callable, default="auto"
         "auto" is "dinov2": a light head on a frozen DINOv2 and the first stages of ResNet-18.
         "fast" is a small pretrained network for real-time use, which is fine-tuned. A timm name
-        gives the v8 head on that backbone. "resnet18" is what "auto" takes if ``freeze`` is a
-        number or ``False``. "yolov8n" to "yolo11x" (with "-seg" or "-pose" for those tasks), a
+        gives the v8 head on that backbone.
+        "yolov8n" to "yolo11x" (with "-seg" or "-pose" for those tasks), a
         model YAML, "yunet-n" and "yunet-s" train from scratch. Your own module, or a function that
         builds it, is used as the backbone, and must return feature maps. A ``Detector`` also
         fine-tunes a published DETR, D-FINE, RT-DETR or RF-DETR, such as "facebook/detr-resnet-50"
@@ -43,7 +43,8 @@ _PARAMETERS = """model : str, path, dict, torch.nn.Module or callable, default="
     freeze : bool, int or "auto", default="auto"
         ``True`` trains the head alone; a number freezes that many stages, or rows of a YAML. "auto"
         freezes a pretrained backbone. From 1,000 images, a timm backbone has only its first two
-        fifths frozen. "fast" has its first three stages frozen.
+        fifths frozen. "fast" has its first three stages frozen. With time to spare or a GPU, the
+        default's last blocks are fine-tuned after its head.
     image_size : int, (height, width), "auto" or None, default="auto"
         Each image is letterboxed: scaled to fit this size, rounded up to a multiple of 32, and
         padded. "auto" depends on how small the objects are. ``None`` is the images' median size.

@@ -123,8 +123,7 @@ def _with_published(estimator: _E, published: Published) -> _E:
         least = size if resized else map(max, size, published.pad_size)
         padded = {"pad_size": list(rounded_up(least, published.multiple))}
         architecture = replace(architecture, options={**architecture.options, **padded})
-        # The grey that is nearest to 0 once it is normalised.
-        framing["padding"] = round(255 * float(published.scaling["scale.mean"].mean()))
+        framing["padding"] = published.neutral_grey
     net = built(estimator, architecture, size, published.weights(), published.source)
     if net.takes_any_size or published.pad_size:  # or else it pads for itself
         framing["multiple"] = 1

@@ -49,7 +49,8 @@ class SemanticSegmenter(SemanticParameters, Student[SemanticSegmentation]):
         the download fails. A path is a saved model or a backbone's weights.
     freeze : bool, int or "auto", default="auto"
         "auto" freezes all of a pretrained backbone, whose features are then computed once, but only
-        the first three stages of "fast". A number freezes that many stages.
+        the first three stages of "fast". With time to spare or a GPU, it then fine-tunes the
+        default's last blocks. A number freezes that many stages.
     augment : "auto", None or list of str, default="auto"
         Any of "crop", "flip", "flip_vertical" and "dropout", which hides channels of a frozen
         backbone's features. "auto" flips if the data show that the classes survive mirroring, and

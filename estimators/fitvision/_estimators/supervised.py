@@ -41,7 +41,8 @@ _PARAMETERS = """model : str, torch.nn.Module or callable, default="auto"
     freeze : bool, int or "auto", default="auto"
         ``True`` trains only the head, and ``False`` fine-tunes the whole network. A number freezes
         that many stages from the input. "auto" freezes all of DINOv2, and all but about the last
-        quarter of other pretrained backbones.
+        quarter of other pretrained backbones. With time to spare or a GPU, and 1,000 images,
+        DINOv2's last blocks are fine-tuned after its head.
     criterion : callable, optional
         Your own loss, ``criterion(outputs, targets)``. For weights or mixup it needs a
         ``reduction`` attribute, or must give one loss for each sample.

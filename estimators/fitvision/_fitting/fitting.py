@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -23,12 +23,14 @@ from fitvision._engine.clock import Clock
 from fitvision._engine.distributed import launching
 from fitvision._engine.distributed.process_group import ProcessGroup
 from fitvision._engine.runtime import Runtime, device_for, moved, resolve_precision
-from fitvision._fitting import automatic, data, run_facts, saving
+from fitvision._fitting import data, run_facts, saving
 from fitvision._fitting.checkpointing import Checkpointing
+from fitvision._fitting.plan import training, trials
+from fitvision._fitting.plan.budget import Budget
+from fitvision._fitting.plan.network import NetworkPlan, most_inputs
 from fitvision._fitting.records import Fitted, Job, Trained
 from fitvision._fitting.resuming import RunFolder
 from fitvision._fitting.training import Trainer
-from fitvision._fitting.untrained import design
 from fitvision._inference.inputs import Columns
 from fitvision._inference.runner import Runner
 from fitvision._models import probing
@@ -136,7 +138,7 @@ class Preparation:
                 memory_left=loader.memory_limit,
                 views=None if folder.earlier is None else folder.earlier["views"],
             )
-            setup, recipe = automatic.resolved(setup, start, resumes=folder.saved is not None)
+            setup, recipe = training.resolved(setup, start, resumes=folder.saved is not None)
         start = replace(start, device=str(self.device), precision=setup.net.runtime.precision)
         return Trainer(start, setup, recipe)
 
@@ -182,6 +184,7 @@ class Preparation:
         job, settings, folder, saved = self.job, self.job.settings, self.folder, self.folder.saved
         start = job.start if saved is None else None
         given, columns = data.training_data(job, start.inputs if start else None)
+        budget = Budget(given.samples, self.clock, self.device, self.process_group)
         if folder.checkpoints is not None and (labels := job.task.labels_in(given.y)) is not None:
             folder.confirm_early(run_facts.of_classes(labels))
         if saved is not None:
@@ -196,22 +199,25 @@ class Preparation:
             start.task.inspect(given, None, settings)
             return given, start, None
 
-        group = self.process_group
-
-        def affordable_side(most: float | None = None) -> float:
-            side = probing.dinov2_side(given.samples, self.clock, self.device, group.size, most)
-            return group.broadcast(side)
-
-        task, seed = replace(job.task), group.broadcast(draw_seed(settings.random_state))
-        seen = _survey(given.samples, columns, folder)
+        seed = self.process_group.broadcast(draw_seed(settings.random_state))
+        task, seen = replace(job.task), _survey(given.samples, columns, folder)
         task.inspect(given, seen, settings)
-        request = Request(settings, seen, given.y, affordable_side, job.data.partial)
-        blueprint, inputs = design(task, request, columns)
+        plan = NetworkPlan(task, settings, budget, columns, self._trials(given, seed).rival_wins)
+        blueprint, inputs = plan.choose(Request(settings, seen, given.y, job.data.partial))
+        task.most_inputs = most_inputs(blueprint, budget)
         task.keep_classes(blueprint, given.y)
         later = nn.Identity()  # the network is built once the targets are known
         pretrained = blueprint.start is not None
         start = Fitted(task=task, model=later, inputs=inputs, seed=seed, pretrained=pretrained)
         return given, start, blueprint
+
+    def _trials(self, given: Labelled, seed: int) -> trials.Trials:
+        def prepared(job: Job) -> AbstractContextManager[Trainer]:
+            return replace(self, job=job, clock=Clock(job.settings.max_time)).trainer()
+
+        verbose = bool(self.job.settings.verbose) and self.process_group.is_main
+        seconds = trials.SHARE * self.clock.limit
+        return trials.Trials(self.job, len(given.y), seed, seconds, prepared, verbose)
 
     def _precision(self, rows: Samples, start: Trained) -> str:
         """Under "auto", take float64 for rows that float32 would blur, such as timestamps."""

@@ -106,8 +106,9 @@ class Fitted(Generic[Task_co]):
         details, training = attributes["_details"], None
         if "history_" in attributes:
             optimizer = details.get("optimizer", {})
+            saved = (f.name for f in fields(Recipe) if f"{f.name}_" in attributes)
             training = TrainingRecord(
-                recipe=Recipe(*(attributes[f"{f.name}_"] for f in fields(Recipe))),
+                recipe=Recipe(**{name: attributes[f"{name}_"] for name in saved}),
                 optimizer_class=optimizer.get("kind"),
                 optimized=optimizer.get("parameters", []),
                 optimizer_state=attributes["_optimizer_state"],

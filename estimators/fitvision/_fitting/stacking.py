@@ -139,7 +139,8 @@ def _capacity(trainer: Trainer, n_members: int) -> int:
         values.append(outputs.numel() if isinstance(outputs, Tensor) else 0)
 
     train, weights = trainer.setup.train, sum(t.numel() for t in _member_tensors(trainer).values())
-    if _BYTES_A_WEIGHT * weights * n_members > trainer.settings.memory_limit * 2**20:
+    too_large = _BYTES_A_WEIGHT * weights * n_members > trainer.settings.memory_limit * 2**20
+    if too_large or trainer.recipe.head_epochs:
         return 0
     with ExitStack() as hooks, torch.no_grad():
         for module in trainer.model.eval().modules():

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from fitvision._data.batching.batches import ShuffledBatches
 from fitvision._engine.batch_norm import batches_for, recompute_statistics
@@ -18,9 +17,10 @@ from fitvision._engine.callbacks.progress import Progress
 from fitvision._engine.callbacks.weights import Ema, Validation
 from fitvision._engine.loop import Run
 from fitvision._engine.optim import optimizers
-from fitvision._engine.optim.schedules import make_schedule
+from fitvision._engine.optim.schedules import make_schedule, whole_run
 from fitvision._engine.quick_statistics import CompiledQuickStatistics, QuickStatistics
-from fitvision._fitting import automatic
+from fitvision._fitting.head_first import Phases, head_alone, head_recipe
+from fitvision._fitting.plan.statement import in_words
 from fitvision._fitting.records import Trained, TrainingRecord
 from fitvision._fitting.time_budget import TimeBudget
 from fitvision._tasks.recipes import Recipe
@@ -30,14 +30,17 @@ from fitvision._utils.messages import warn
 from fitvision._utils.modules import put
 from fitvision.checkpoint import tensors
 from fitvision.nets.stages import frozen_before, modules_before
-from fitvision.structures import BatchSource
+from fitvision.structures import Batch, BatchSource
 
 _SHORT_RUN = 100  # steps; after fewer, running statistics still lag behind the weights
 
 
 @dataclass(eq=False)
 class Trainer:
-    """The run of one fit: its parts and its end. ``start`` is not trained yet."""
+    """The run of one fit: its parts and its end. ``start`` is not trained yet.
+
+    Once it is prepared, ``setup`` is that of the phase under way.
+    """
 
     start: Trained
     setup: Setup[nn.Module]
@@ -46,7 +49,10 @@ class Trainer:
     def __post_init__(self) -> None:
         self.task, self.model = self.start.task, self.start.model
         self.settings, self.budget = self.setup.settings, TimeBudget(self.task)
+        self.freeze = self.setup.freeze
         self.display: Progress | None = None
+        self._tuning: Setup[nn.Module] | None = None  # what follows, while the head trains alone
+        self._phases = Phases(self.recipe.head_epochs, self._begin_tuning)
 
     def train(self) -> Trained:
         """Train from the start to the end, without checkpoints."""
@@ -62,7 +68,10 @@ class Trainer:
         """Let the task prepare. For the block, show progress and hold the frozen stages."""
         self.display = self._display()
         with self.display or nullcontext(), frozen_before(self.model, self.setup.first_trained):
-            self.setup = self.budget.prepare(self.setup, self.recipe)
+            done = len(self.start.training.history) if self.start.training else 0
+            if done < self.recipe.head_epochs:
+                self._tuning, self.setup = self.setup, head_alone(self.setup)
+            self.setup = self.budget.prepare(self.setup, self._phase_recipe())
             yield
 
     def assemble(self) -> Run:
@@ -71,20 +80,21 @@ class Trainer:
         schedule = settings.schedule
         if setup.partial or schedule is None or isinstance(schedule, str):
             schedule = self.recipe.schedule
-        first = setup.first_trained
         self.run = Run(
             model=self.model,
             callbacks=self._callbacks(),
             optimizer=self._optimizer(),
-            losses=functools.partial(self.task.losses, setup.net),
-            source=self.task.batches(setup, self.recipe, self._progress),
+            losses=self._losses,
+            source=self._batches(),
             runtime=setup.net.runtime,
             epochs=self.recipe.epochs,
             seed=setup.seed,
-            set_rate=make_schedule(schedule),
+            set_rate=make_schedule(
+                schedule, self._phases.course if self.recipe.head_epochs else whole_run
+            ),
             grad_clip=settings.grad_clip or setup.family.grad_clip,
             accumulate=int(settings.accumulate),
-            frozen=modules_before(self.model, first) if first else (),
+            frozen=self._frozen_modules(),
             clock=setup.clock,
             process_group=setup.process_group,
             halved=self._halved,
@@ -121,7 +131,7 @@ class Trainer:
         run, best = self.run, self.validation.best_epoch or None
         training = TrainingRecord(
             recipe=self.recipe,
-            freeze=self.setup.freeze,
+            freeze=self.freeze,
             history=list(run.history),
             best_epoch=best,
             best_score=run.history[best - 1].get("val_score") if best else None,
@@ -143,12 +153,43 @@ class Trainer:
             f"batch_size={half} and accumulate={2 * self.run.accumulate}."
         )
         self.recipe, self.setup.net.accumulates = replace(self.recipe, batch_size=half), True
-        return self.task.batches(self.setup, self.recipe, self._progress)
+        return self._batches()
+
+    def _phase_recipe(self) -> Recipe:
+        return head_recipe(self.task, self._tuning, self.recipe) if self._tuning else self.recipe
+
+    def _batches(self) -> BatchSource:
+        return self.task.batches(self.setup, self._phase_recipe(), self._progress)
+
+    def _frozen_modules(self) -> list[nn.Module]:
+        first = self.setup.first_trained
+        return modules_before(self.model, first) if first else []
+
+    def _losses(self, batch: Batch) -> dict[str, Tensor]:
+        """Where features cannot be kept, the stages that train later are still run."""
+        if self._tuning is None:
+            return self.task.losses(self.setup.net, batch)
+        with frozen_before(self.model, self.setup.first_trained):
+            return self.task.losses(self.setup.net, batch)
+
+    def _begin_tuning(self) -> None:
+        """Go on with the same validation samples, so that the phases' scores can be compared."""
+        setup, held, run = self._tuning, self.setup.validation, self.run
+        assert setup is not None
+        if setup.validation is not None and held is not None:
+            setup = replace(setup, validation=replace(setup.validation, rows=held.rows))
+        setup.net.accumulates, reserved = run.accumulate > 1, run.clock.reserve
+        self.model.eval()
+        self.setup, self._tuning = self.task.prepare(replace(setup, views=None), self.recipe), None
+        run.clock.reserve = reserved  # the task has asked for its share already
+        run.source, run.frozen = self._batches(), self._frozen_modules()
+        self.validation.expect(run, 1.5 * setup.forward_seconds * len(held or ()))
+        run.clock.forget_steps()
 
     def _progress(self, every: int) -> float:
         run = self.run
         epoch = run.epoch - run.epoch % every
-        return max((epoch - run.first_epoch) / run.epochs, run.clock.share_used())
+        return self._phases.progress(run, epoch)
 
     def _validate(self) -> dict[str, float]:
         setup = self.setup
@@ -165,9 +206,11 @@ class Trainer:
         self.ema = Ema(self.model, float(decay)) if decay else None
         validate = None if setup.validation is None else self._validate
         patience = int(settings.patience) if settings.early_stopping and validate else None
-        self.validation = Validation(validate, self.ema, patience)
+        self.validation = Validation(validate, self.ema, patience, self.recipe.head_epochs)
         self.stateful: dict[str, Callback] = {"ema": self.ema} if self.ema else {}
         self.stateful["validation"] = self.validation
+        if self.recipe.head_epochs:
+            self.stateful["phases"] = self._phases
         # Numbered within their class, so that adding a logger moves none.
         for callback in as_callbacks(settings.callbacks):
             name = type(callback).__qualname__
@@ -185,14 +228,14 @@ class Trainer:
             return None
         unit, name = "images" if setup.inputs.spec.is_image else "rows", self.task.score_name
         loading = setup.clock.elapsed()
-        plan = "" if setup.partial else automatic.in_words(self.task, setup, self.recipe)
+        plan = "" if setup.partial else in_words(self.task, setup, self.recipe)
         return Progress(
             unit, name, loading, plan=plan, each_epoch=verbose > 1, table=not setup.partial
         )
 
     def _optimizer(self) -> torch.optim.Optimizer:
         setup, choice, last = self.setup, self.settings.optimizer, self.start.training
-        by_stage = self.task.layerwise_decay and setup.regime == "tune"
+        by_stage = self.task.layerwise_decay and (self._tuning or setup).regime == "tune"
         optimizer = optimizers.make_optimizer(
             self.recipe.optimizer if isinstance(choice, str) else choice,
             self.model,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import numpy as np
@@ -16,7 +17,6 @@ from fitvision._fitting.records import Fitted
 from fitvision._inference.inputs import Columns, InputFormat, new_samples
 from fitvision._inference.predictor import Predictor
 from fitvision._models.blueprints import Blueprint, Request
-from fitvision._models.probing import whole_image_side
 from fitvision._models.resolver import resolve
 from fitvision._parameters import ModelSettings
 from fitvision._tasks.base import BaseTask, UntrainedTask
@@ -38,7 +38,7 @@ def design(
     literal = not isinstance(blueprint.model, str)
     spec = InputSpec.of(blueprint.shape, seen, literal=literal)
     if blueprint.padded_to is not None:
-        spec = spec.letterboxed(blueprint.padded_to)
+        spec = replace(spec.letterboxed(blueprint.padded_to), **blueprint.framing)
     return blueprint, InputFormat(spec, seen.shape[0] == 1, columns)
 
 
@@ -59,8 +59,7 @@ def fit(
     precision = resolve_precision(settings.precision, device, heavy=False)
     to = Placement(device, Runtime(device, precision).dtype)
     with generators_restored(device):
-        side = whole_image_side(len(samples))
-        request = Request(settings, survey(samples), np.empty(0), lambda: side)
+        request = Request(settings, survey(samples), np.empty(0))
         blueprint, inputs = design(task, request, columns)
         some = samples[np.arange(0, len(samples), -(-len(samples) // _SCALING_SAMPLES))]
         batches = in_order(conform(some, inputs.spec, "X"), inputs.spec, to, 32)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -32,15 +32,14 @@ _MOST_CONTRAST = 8  # as a multiple of what starting weights expect
 class Request:
     """What a network is chosen for: the parameters, a survey of X, and the checked y.
 
-    ``affordable_side`` gives the input side that there is time for with the default backbone:
-    at most its argument, or else what whole images need.
+    ``most_side`` bounds the default backbone's input, where it sees whole images.
     """
 
     settings: ModelSettings
     seen: Survey
     y: np.ndarray
-    affordable_side: Callable[..., float]
     partial: bool = False  # more samples will follow
+    most_side: float = 224
 
     @property
     def given_size(self) -> Shape | None:
@@ -65,6 +64,7 @@ class Blueprint:
     source: object = None
     shape: Shape = ()
     padded_to: int | None = None  # images are letterboxed to a multiple of this, not stretched
+    framing: Options = field(default_factory=dict)  # any changes to that, as fields of an InputSpec
 
     @property
     def earlier(self) -> Architecture | None:

@@ -111,5 +111,5 @@ def input_shape(draft: Blueprint, request: Request) -> Shape:
         return shape
     if size := request.given_size:
         family.check_size(size, image_size)
-    size = size or family.automatic_size(str(draft.model), shape, request.affordable_side)
+    size = size or family.automatic_size(str(draft.model), shape, request.most_side)
     return 3 if family.prefers_rgb and shape[0] == 1 else shape[0], *size

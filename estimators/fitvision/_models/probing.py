@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from time import monotonic
@@ -11,20 +10,12 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from fitvision._data.images.samples import Samples
-from fitvision._data.images.sequences import ImageSequence
-from fitvision._data.images.spec import InputSpec
 from fitvision._engine.batch_norm import lone_sample_allowed
-from fitvision._engine.clock import Clock
 from fitvision._engine.runtime import Runtime, resolve_precision
 from fitvision._models.families import family_of
 from fitvision._models.outputs import as_matrix
+from fitvision._utils.devices import capabilities
 from fitvision._utils.modules import copied
-from fitvision.nets.backbones import DINOV2_PATCH
-from fitvision.structures.letterbox import nearest_power
-
-_DINOV2_FLOPS_A_PATCH = 48e6
-_LARGE_SIDE, _MIDDLE_SIDE, _SMALL_SIDE = 224, 160, 140
 
 
 def has_convolutions(model: nn.Module) -> bool:
@@ -119,53 +110,12 @@ def seconds_a_sample(model: nn.Module, runtime: Runtime, x: Tensor, batch_size: 
         inputs.flatten()[:1].cpu()  # waits for the device
         return monotonic() - started
 
+    def settled(n: int) -> float:
+        """The first call with a shape also prepares its kernels, which counts if it is quick."""
+        first = timed(n)
+        return first if first > 1 and capabilities(runtime.device).host else min(first, timed(n))
+
     n = min(2, batch_size)
-    # Twice each, as the first call with a shape also prepares its kernels.
-    while (seconds := min(timed(n), timed(n))) < 0.05 and n < batch_size:
+    while (seconds := settled(n)) < 0.05 and n < batch_size:
         n = min(8 * n, batch_size)
     return seconds / n
-
-
-def _network_flops(device: torch.device) -> float:
-    """Estimate the operations a second of a network on this device."""
-    left, right = torch.ones(1024, 384, device=device), torch.ones(384, 1536, device=device)
-    times = []
-    for _ in range(5):
-        started = monotonic()
-        float((left @ right)[0, 0])
-        times.append(monotonic() - started)
-    return 0.7 * 2 * 1024 * 384 * 1536 / min(times)  # a whole network runs below the peak
-
-
-def whole_image_side(n_images: int) -> float:
-    """Give the default backbone one of three sides, so that a set's folds get the set's own."""
-    return _LARGE_SIDE if n_images <= 1200 else _MIDDLE_SIDE if n_images <= 2500 else _SMALL_SIDE
-
-
-def dinov2_side(
-    samples: Samples, clock: Clock, device: torch.device, n_processes: int, most: float | None
-) -> float:
-    """Choose the side of the default backbone's input: up to ``most`` pixels, or for whole images.
-
-    Larger sets get smaller images. Under a time limit, the side is what the machine can afford.
-    """
-    n = len(samples)
-    if clock.limit == math.inf:
-        side = max(_LARGE_SIDE * math.sqrt(nearest_power(1000 / n, 2)), _SMALL_SIDE)
-        return whole_image_side(n) if most is None else min(side, most)
-    flops = _network_flops(device)
-    share = 0.7 if most is None else 0.4  # of the time; a head on maps takes long to train
-    seconds = share * clock.remaining() - n * _seconds_to_decode(samples)
-    patches = max(seconds, 0) * flops * n_processes / (n * _DINOV2_FLOPS_A_PATCH)
-    return min(max(DINOV2_PATCH * math.sqrt(patches), 70), most or _LARGE_SIDE)
-
-
-def _seconds_to_decode(samples: Samples) -> float:
-    if not isinstance(samples, ImageSequence):
-        return 0.0
-    spec, started = InputSpec((3, 160, 160), "uint8", 255, False, True), monotonic()
-    try:
-        samples.read(0, spec, 0)
-    except ValueError:  # loading reports it
-        return 0.0
-    return (monotonic() - started) / torch.get_num_threads()

@@ -9,7 +9,7 @@ from dataclasses import replace
 from fitvision._models import families
 from fitvision._models.blueprints import Blueprint, Head, Request
 from fitvision._models.families import Options
-from fitvision._parameters.settings import Model
+from fitvision._parameters.settings import Model, ModelSettings
 from fitvision._utils.files import expanded
 from fitvision.nets import weight_files
 from fitvision.nets.backbones import WeightsUnavailableError
@@ -25,6 +25,12 @@ _REMEDY = (
 def is_file(pretrained: object) -> bool:
     """Tell whether the ``pretrained`` parameter is a path."""
     return isinstance(pretrained, str | os.PathLike) and pretrained != "auto"
+
+
+def is_automatic(settings: ModelSettings) -> bool:
+    """Tell whether neither ``model`` nor a file of weights names the network."""
+    is_open = isinstance(settings.model, str) and settings.model == "auto"
+    return is_open and not is_file(settings.pretrained)
 
 
 def resolve(head: Head, request: Request) -> Blueprint:

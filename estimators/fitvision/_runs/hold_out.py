@@ -12,7 +12,8 @@ from typing import NamedTuple
 import numpy as np
 
 from fitvision._data.grouping import first_of_equals, has_many_combinations
-from fitvision._data.images.kinds import is_path
+from fitvision._data.images.kinds import is_file, is_path
+from fitvision._runs.trained_on import content_hash
 from fitvision._utils.messages import first_few
 from fitvision.datasets.formats.parts import Part
 
@@ -38,16 +39,16 @@ def copies(part: Part, others: Part) -> np.ndarray:
     if others.X.ndim == 2 and not has_many_combinations(others.X):
         return np.zeros(len(part.X), bool)
     sizes = {x: os.path.getsize(x) for x in (*part.paths, *others.paths) if os.path.isfile(x)}
-    on_both_sides = set(map(sizes.get, part.paths)) & set(map(sizes.get, others.paths)) - {None}
+    on_both_sides = set(map(sizes.get, part.paths)) & set(map(sizes.get, others.paths))
+    all_on_disk = len(part.paths) + len(others.paths) == len(part.X) + len(others.X)
 
-    @functools.cache
-    def content(path: str) -> bytes:
-        if sizes.get(path) not in on_both_sides or not os.access(path, os.R_OK):
-            return os.fsencode(path)
-        with open(path, "rb") as file:
-            return hashlib.file_digest(file, "sha256").digest()
+    def content(sample: object) -> object:
+        if not is_file(sample):
+            return sample
+        is_alone = all_on_disk and sizes.get(str(sample)) not in on_both_sides
+        return str(sample) if is_alone else content_hash(sample) or str(sample)
 
-    samples = (np.asarray(content(x) if is_path(x) else x) for x in (*others.X, *part.X))
+    samples = (np.asarray(content(x)) for x in (*others.X, *part.X))
     return first_of_equals(samples)[len(others.X) :] < len(others.X)
 
 

@@ -29,7 +29,7 @@ from fitvision._tasks import recipes
 from fitvision._tasks.learning import learned as learned
 from fitvision._tasks.lessons import Answer, Lessons, Teacher
 from fitvision._tasks.mirroring import FLIPS, without_flips
-from fitvision._tasks.recipes import Recipe
+from fitvision._tasks.recipes import Cost, Recipe
 from fitvision._tasks.setup import HeldOut, Labelled, Setup, lost_in_any
 from fitvision._tasks.targets import as_targets, hold_out
 from fitvision.structures import Batch, BatchSource
@@ -159,12 +159,18 @@ class Task(BaseTask[Net]):
     """
 
     lessons: Lessons | None = None  # if a teacher has labelled some of the samples
+    most_inputs: int | None = learned()  # to train on, if the task samples a larger set
 
     inherited: ClassVar[tuple[str, ...]] = ()  # the learned fields that a teacher sets, if it can
     score_name: ClassVar[str] = "score"  # what val_score is called where it is shown
     layerwise_decay: ClassVar[bool] = True  # in fine-tuning, where the family has it
     quick_statistics: ClassVar[bool] = False  # new BatchNorm layers always get a head start
     validates_final_weights: ClassVar[bool] = False  # in finish, unless they were the last scored
+    fewest_to_tune: ClassVar[int] = 50  # inputs; on fewer, "auto" leaves DINOv2 frozen
+
+    def inputs_an_image(self) -> float:
+        """Give the network's inputs for each training image, as :meth:`plan` has chosen them."""
+        return 1.0
 
     def keep_classes(self, blueprint: Blueprint, y: np.ndarray) -> None:
         """Add to those of y any classes of the starting weights that should stay."""
@@ -229,6 +235,10 @@ class Task(BaseTask[Net]):
     def recipe(self, setup: Setup[Net]) -> Recipe:
         """Resolve the other training parameters."""
         return recipes.for_whole_samples(setup)
+
+    def cost(self, setup: Setup[Net], recipe: Recipe) -> Cost:
+        """Estimate the work of training. A backward pass takes about twice a forward one."""
+        return Cost(0, 1 + 2 * setup.trained_share)
 
     def survives_mirroring(self, setup: Setup[Net]) -> bool:
         """Tell from the training data whether ``augment="auto"`` may keep the recipe's flips."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -34,6 +34,11 @@ Look = Callable[[int, Tensor, int], Tensor]  # from a row, its image and a numbe
 
 def _mirrored(row: int, image: Tensor, view: int) -> Tensor:
     return image.flip(2) if view else image
+
+
+def channels_last_batch(maps: Iterable[Tensor], like: Tensor) -> Tensor:
+    """Stack the images' kept (C, h, w) maps of one level, without reordering their memory."""
+    return torch.stack([m.permute(1, 2, 0) for m in maps]).to(like.dtype).permute(0, 3, 1, 2)
 
 
 def _at_once(examples: Examples[Any], size: Sequence[int]) -> int:

@@ -30,7 +30,7 @@ from fitvision.nets import BuiltIn
 from fitvision.nets.layers import Standardize
 from fitvision.nets.stages import Remainder, input_of, modules_before, parameters_before
 
-_MAX_VIEWS = 4
+MOST_VIEWS = 4
 _BATCH = 32
 _OfRows = Callable[[Tensor, np.ndarray], Tensor]  # from unchanged images and their rows
 
@@ -144,7 +144,7 @@ def with_cached_features(
         return replace(setup, views=0)
     train, held = setup.train, setup.validation
     of_pixels = tuple(name for name in recipe.augment if name != "mixup")
-    wanted = min(_MAX_VIEWS, recipe.epochs) if of_pixels or varies(train) else 1
+    wanted = min(MOST_VIEWS, recipe.epochs) if of_pixels or varies(train) else 1
     extract, views = _extractor(setup.net, start), setup.views
     room = setup.memory_left / extract(x)[0].nbytes - len(held or ())  # in samples
     if views is None:

@@ -6,7 +6,7 @@ import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from fitvision._data.augment import images as augment
 from fitvision._inference.runner import Net
@@ -15,7 +15,8 @@ from fitvision._tasks.setup import Setup
 
 Augment = tuple[str, ...] | dict[str, float]  # names, or strengths
 FINE_STAGES = 3  # of a real-time network, up to stride 8; their large maps cost most to train
-_MAY_FILL = 10  # under max_time, a run may grow to this many times its automatic length
+DENSE_HEAD = 0.22  # a step of a head on the default network's maps, in forward passes
+_MAY_FILL, _MAY_FILL_ON_MAPS = 10, 1.5  # times its automatic length, under max_time
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,21 @@ class Recipe:
     optimizer: str
     schedule: str
     augment: Augment
+    head_epochs: int = 0  # the first of the epochs, in which only the head trains
+
+
+class Cost(NamedTuple):
+    """What a run spends on each input, in forward passes of the whole network."""
+
+    once: float  # on frozen features
+    each_epoch: float
+
+    def passes(self, epochs: int) -> float:
+        return self.once + epochs * self.each_epoch
+
+    def scoring_passes(self, epochs: int) -> float:
+        """Give the same for an input that is validated on."""
+        return min(self.once, 1) + epochs * min(self.each_epoch / 2, 1)
 
 
 def batch_size_for(regime: str, n: int) -> int:
@@ -72,9 +88,13 @@ def given(value: object, automatic: object) -> Any:
     return automatic if isinstance(value, str) and value == "auto" else value
 
 
-def length(settings: Settings, automatic: int) -> int:
-    """Resolve ``epochs``. Under a time limit, a run may grow to fill it."""
-    return int(given(settings.epochs, automatic * (1 if settings.max_time is None else _MAY_FILL)))
+def length(settings: Settings, automatic: int, *, on_maps: bool = False) -> int:
+    """Resolve ``epochs``. Under a time limit, a run may grow to fill it.
+
+    A head ``on_maps`` that are kept hardly may, as it would learn them by heart.
+    """
+    most = 1 if settings.max_time is None else _MAY_FILL_ON_MAPS if on_maps else _MAY_FILL
+    return int(given(settings.epochs, math.ceil(automatic * most)))
 
 
 def _name(choice: object) -> str:

@@ -22,8 +22,8 @@ from fitvision._models.probing import first_outputs
 from fitvision._parameters import Settings, parameter, require
 from fitvision._parameters.kinds import BOOL, CALLABLE
 from fitvision._tasks.base import Progress, Task, Transform, learned
-from fitvision._tasks.frozen_views import standardise_head, with_cached_features
-from fitvision._tasks.recipes import Recipe
+from fitvision._tasks.frozen_views import MOST_VIEWS, standardise_head, with_cached_features
+from fitvision._tasks.recipes import Cost, Recipe
 from fitvision._tasks.setup import HeldOut, Labelled, Setup
 from fitvision._tasks.weighting import Criterion, Weighted
 from fitvision._utils.messages import warn
@@ -46,6 +46,8 @@ class SampleTask(SampleParameters, Task[nn.Module]):
 
     random_steps: list[str] | None = learned()  # of the transform
     squashed: bool = learned(False)  # the module ends in a softmax or sigmoid
+
+    fewest_to_tune = 1000  # a sample has only one label, so a few are soon learned by heart
 
     @abstractmethod
     def default_criterion(self) -> Criterion: ...
@@ -114,6 +116,10 @@ class SampleTask(SampleParameters, Task[nn.Module]):
     @property
     def needs_float32(self) -> bool:
         return self.squashed  # bfloat16 would round a sigmoid's confident mistakes to 1
+
+    def cost(self, setup: Setup[nn.Module], recipe: Recipe) -> Cost:
+        views = min(MOST_VIEWS, recipe.epochs) if recipe.augment else 1
+        return Cost(views * (1 - setup.trained_share), 3 * setup.trained_share)
 
     def prepare(self, setup: Setup[nn.Module], recipe: Recipe) -> Setup[nn.Module]:
         if isinstance(self.criterion, type):

@@ -38,7 +38,7 @@ class Setup(Generic[Net]):
     """A fit whose data are loaded and whose network is built.
 
     ``stages`` has the first module of each stage after the first, and ``freeze`` counts the frozen
-    stages. ``forward_seconds`` is the time for one sample, measured only under ``max_time``.
+    stages. ``forward_seconds`` is the time for one sample, or 0 if nothing needs it.
     """
 
     settings: Settings
@@ -70,6 +70,11 @@ class Setup(Generic[Net]):
     def first_trained(self) -> nn.Module | None:
         """The first module after the frozen stages, if there are any."""
         return self.stages[self.freeze - 1] if self.freeze else None
+
+    @property
+    def trained_share(self) -> float:
+        """The share of the stages before the head that train."""
+        return 1 - self.freeze / max(len(self.stages), 1)
 
     @property
     def regime(self) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -42,6 +43,7 @@ class TilePlanner(TileParameters, ABC):
 
     tile_size_: Size | None = learned()
     tile_overlap_: int | None = learned()
+    tiles_an_image: float = 1.0  # roughly, for a new network's training images
 
     square_tiles: ClassVar[bool] = True  # for a single number; else shaped like the input
 
@@ -76,6 +78,10 @@ class TilePlanner(TileParameters, ABC):
         shape = (1, 1) if self.square_tiles else input_size
         height, width = (max(round(size * side / max(shape)), 1) for side in shape)
         return height, width
+
+    def expect_tiles(self, image: Sequence[int], tile: Sequence[int] | None) -> None:
+        """Note how many tiles the typical ``image`` has."""
+        self.tiles_an_image = max(math.prod(image) / math.prod(tile or image), 1)
 
     def tiling(self, tile: Size) -> Tiling:
         """Resolve ``tile_overlap``, and check it."""

@@ -17,9 +17,14 @@ if TYPE_CHECKING:
 Weights = Mapping[str, Tensor]
 TimmNetwork = Any  # they share attributes, such as num_features, and no class that has them
 DINOV2 = "vit_small_patch14_dinov2.lvd142m"
+DINOV2_BASE = "vit_base_patch14_dinov2.lvd142m"
 RESNET18 = "resnet18.a1_in1k"
 DINOV2_PATCH = 14  # pixels
-_DINOV2_REPOSITORY = "facebook/dinov2-small"  # its authors' own copy
+DINOV2_FLOPS_A_PIXEL = 245e3
+DINOV2_COPIES = {
+    DINOV2: "facebook/dinov2-small",
+    DINOV2_BASE: "facebook/dinov2-base",
+}  # its authors'
 
 
 class WeightsUnavailableError(OSError):
@@ -67,8 +72,8 @@ def hub_file(repository: str, name: str) -> Path:
 
 
 def _repository(name: str) -> str | None:
-    ours = name in (DINOV2, DINOV2.partition(".")[0])
-    return _DINOV2_REPOSITORY if ours else configuration(name).hf_hub_id
+    copies = (copy for full, copy in DINOV2_COPIES.items() if name in (full, full.split(".")[0]))
+    return next(copies, None) or configuration(name).hf_hub_id
 
 
 def licences(*names: str) -> dict[str, str | None]:

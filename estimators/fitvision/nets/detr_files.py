@@ -109,6 +109,11 @@ class Published:
         return self.config["model_type"]
 
     @property
+    def neutral_grey(self) -> int:
+        """The grey that is nearest to 0 once it is normalised, as a ``pad_size`` is filled."""
+        return round(255 * float(self.scaling["scale.mean"].mean()))
+
+    @property
     def multiple(self) -> int:
         return NETS[self.name].multiple_for(self.config)
 

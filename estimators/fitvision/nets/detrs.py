@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import copy
+import functools
 import math
 from abc import ABC, abstractmethod
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
 
 from fitvision._registry import TASKS
-from fitvision._utils.devices import trainable_sampling
+from fitvision._utils.devices import sent_like, trainable_sampling
 from fitvision._utils.documents import Json
 from fitvision._utils.seeds import PrivateGenerator
 from fitvision.nets import detr_configs
@@ -28,6 +29,20 @@ Size = tuple[int, ...]
 _CHANGES = {"tie_word_embeddings": False, "anchor_image_size": None, "num_denoising": 0}
 
 
+class NoisyQueries(NamedTuple):
+    """(N, queries, …) starts for denoising. ``boxes`` are centres and sides, from 0 to 1.
+
+    Those that are not ``real`` are padding. Each sees only its own of the (queries,) ``groups``.
+    ``matches`` is (3, n): the image, the query and the object of those that must find one.
+    """
+
+    labels: Tensor
+    boxes: Tensor
+    real: Tensor
+    groups: Tensor
+    matches: Tensor
+
+
 class QueryOutputs(NamedTuple):
     """(sets, N, queries, …) predictions. The last set is the answer; the others only train.
 
@@ -38,6 +53,7 @@ class QueryOutputs(NamedTuple):
     logits: Tensor
     boxes: Tensor
     background: Tensor | None = None
+    denoised: tuple[NoisyQueries, QueryOutputs] | None = None
 
 
 def _at_least_float32(values: Tensor) -> Tensor:
@@ -46,6 +62,13 @@ def _at_least_float32(values: Tensor) -> Tensor:
 
 def _widened(layer: nn.Module, inputs: object, output: Tensor) -> Tensor:
     return _at_least_float32(output)
+
+
+def _in_pixels(outputs: QueryOutputs, x: Tensor) -> QueryOutputs:
+    logits, boxes = outputs.logits.to(x.dtype), outputs.boxes.to(x.dtype)
+    background = None if outputs.background is None else outputs.background.to(x.dtype)
+    across, down = boxes[..., 0::2] * x.shape[3], boxes[..., 1::2] * x.shape[2]
+    return QueryOutputs(logits, torch.stack([across, down], 4).flatten(3), background)
 
 
 class QueryNet(ObjectNet, ABC):
@@ -130,9 +153,26 @@ class QueryNet(ObjectNet, ABC):
         below, right = (max(0, a - b) for a, b in zip(least, x.shape[2:], strict=True))
         return nn.functional.pad(x, (0, right, 0, below))
 
-    def forward(self, x: Tensor) -> QueryOutputs:  # type: ignore[override]
-        x = self._padded(self.scale(x))
-        with trainable_sampling(x.device):  # in deformable attention
+    @property
+    def n_denoising(self) -> int:
+        """The pairs of noisy queries for each image, if its published recipe has any."""
+        return 0
+
+    def _with_queries(self, noisy: NoisyQueries | None) -> AbstractContextManager[object]:
+        """Have the decoder take these after its own, for one block."""
+        return nullcontext()
+
+    def forward(  # type: ignore[override]
+        self, x: Tensor, noisy: NoisyQueries | None = None
+    ) -> QueryOutputs:
+        size, x = x.shape[2:], self._padded(self.scale(x))
+        if noisy is not None and size != x.shape[2:]:
+            shares = [size[1] / x.shape[3], size[0] / x.shape[2]] * 2
+            noisy = noisy._replace(boxes=noisy.boxes * sent_like(x, shares))
+        with (
+            trainable_sampling(x.device),
+            self._with_queries(noisy),
+        ):  # deformable attention samples
             outputs, kind = self.body(x), x.device.type
         # In bfloat16, a coordinate of a 640-pixel input would have steps of over 2 pixels.
         with (
@@ -140,11 +180,14 @@ class QueryNet(ObjectNet, ABC):
             if torch.is_autocast_enabled(kind)
             else nullcontext()
         ):
-            logits, boxes, background = self._queries(outputs)
-        logits, boxes = logits.to(x.dtype), boxes.to(x.dtype)
-        background = None if background is None else background.to(x.dtype)
-        across, down = boxes[..., 0::2] * x.shape[3], boxes[..., 1::2] * x.shape[2]
-        return QueryOutputs(logits, torch.stack([across, down], 4).flatten(3), background)
+            answer = _in_pixels(self._queries(outputs), x)
+            if noisy is None:
+                return answer
+            return answer._replace(denoised=(noisy, _in_pixels(self._denoised(outputs), x)))
+
+    def _denoised(self, outputs: ModelOutput) -> QueryOutputs:
+        """Read the outputs of the noisy queries."""
+        raise NotImplementedError
 
     def stage_starts(self) -> list[nn.Module]:
         return [list(self.body.children())[1]]
@@ -219,10 +262,29 @@ class RtDetr(QueryNet):
         boxes = outputs.intermediate_reference_points.transpose(0, 1)
         if not self.training:
             return QueryOutputs(logits[-1:], boxes[-1:])
+        count = self.body.config.num_queries
         return QueryOutputs(
-            torch.cat([outputs.enc_topk_logits[None], logits]),
-            torch.cat([outputs.enc_topk_bboxes[None], boxes]),
+            torch.cat([outputs.enc_topk_logits[None], logits[:, :, :count]]),
+            torch.cat([outputs.enc_topk_bboxes[None], boxes[:, :, :count]]),
         )
+
+    @property
+    def n_denoising(self) -> int:
+        return int(self.architecture.options["config"].get("num_denoising", 100))
+
+    def _with_queries(self, noisy: NoisyQueries | None) -> AbstractContextManager[object]:
+        if noisy is None:
+            return nullcontext()
+        # A class's row stands for it, so that training adds no weights to the network.
+        rows = self.body.enc_score_head.weight.detach()[noisy.labels]
+        content = nn.functional.layer_norm(rows, rows.shape[2:]) * noisy.real[..., None]
+        hook = functools.partial(_with_noisy_queries, content, noisy)
+        return self.body.decoder.register_forward_pre_hook(hook, with_kwargs=True)
+
+    def _denoised(self, outputs: ModelOutput) -> QueryOutputs:
+        each = outputs.intermediate_logits, outputs.intermediate_reference_points
+        logits, boxes = (v.transpose(0, 1)[:, :, self.body.config.num_queries :] for v in each)
+        return QueryOutputs(logits, boxes)
 
     def class_layers(self) -> list[nn.Module]:
         return [self.body.enc_score_head, *self.body.decoder.class_embed]
@@ -240,6 +302,26 @@ class RtDetr(QueryNet):
         config = self.body.config
         cells = sum(math.prod(size) // stride**2 for stride in config.feat_strides)
         _check_cells(cells, config.num_queries, size)
+
+
+def _with_noisy_queries(
+    content: Tensor,
+    noisy: NoisyQueries,
+    decoder: nn.Module,
+    args: object,
+    kwargs: dict[str, Tensor],
+) -> tuple[object, dict[str, Tensor]]:
+    """Add them to a decoder's arguments. No other query may see them, as they show the truth."""
+    own, anchors = kwargs["inputs_embeds"], kwargs["reference_points"]
+    groups = nn.functional.pad(noisy.groups, (own.shape[1], 0), value=-1)
+    is_hidden = (groups != groups[:, None]) & (groups >= 0)
+    mask = own.new_zeros(is_hidden.shape).masked_fill(is_hidden, -torch.inf)
+    return args, {
+        **kwargs,
+        "inputs_embeds": torch.cat([own, content.to(own.dtype)], 1),
+        "reference_points": torch.cat([anchors, noisy.boxes.logit(1e-4).to(anchors.dtype)], 1),
+        "encoder_attention_mask": mask,
+    }
 
 
 class RfDetr(QueryNet):

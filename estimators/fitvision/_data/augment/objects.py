@@ -6,7 +6,7 @@ Every image is resampled once: a mosaic, zoom, turn and mirror make one affine m
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from numbers import Real
 
@@ -14,9 +14,9 @@ import numpy as np
 import torch
 from numpy.random import Generator
 from torch import Tensor
-from torch.nn import functional as F
 
 from fitvision._data.augment.images import on_device_of
+from fitvision._data.augment.warping import Size, warped
 from fitvision._utils.messages import unknown
 from fitvision.structures import Batch
 from fitvision.structures.fields import Motion, translations
@@ -36,7 +36,6 @@ PRESETS: dict[str, dict[str, float]] = {
 }
 _LEAST_SIDE, _LEAST_SHARE = 2, 0.1  # of a box that augmentation leaves
 _SHARP_SHARE, _ALL_SHARP_FROM = 0.25, 0.7  # of the images, and of the run
-Size = Sequence[int] | np.ndarray
 
 
 def parse(choice: Mapping[str, float] | Iterable[str] | None) -> dict[str, float]:
@@ -54,24 +53,6 @@ def parse(choice: Mapping[str, float] | Iterable[str] | None) -> dict[str, float
         if not (isinstance(value, Real) and 0 <= float(value) <= LIMITS[name]):
             raise ValueError(f"augment[{name!r}] must be from 0 to {LIMITS[name]}. Got {value!r}.")
     return {name: float(choice[name]) for name in LIMITS if choice.get(name)}
-
-
-def _from_unit_square(width: int, height: int) -> np.ndarray:
-    return np.array([[width / 2, 0, width / 2], [0, height / 2, height / 2], [0, 0, 1]])
-
-
-def warped(values: Tensor, maps: np.ndarray, before: Size, after: Size, cells: Size) -> Tensor:
-    """Resample (N, C, h, w) values, with zeros outside them. Sizes are (width, height).
-
-    They cover ``before`` pixels, which the (N, 3, 3) ``maps`` move. The result has ``cells``, and
-    covers ``after`` pixels.
-    """
-    back = np.linalg.inv(maps @ _from_unit_square(*before))
-    theta = on_device_of(values, (back @ _from_unit_square(*after))[:, :2])
-    x, y = (on_device_of(values, (2 * np.arange(side) + 1) / side - 1) for side in cells)
-    across = x[:, None] * theta[:, None, :, 0] + theta[:, None, :, 2]
-    grid = across[:, None] + (y[:, None] * theta[:, None, :, 1])[:, :, None]  # as affine_grid's
-    return F.grid_sample(values, grid, align_corners=False)
 
 
 @dataclass(frozen=True)

@@ -62,13 +62,17 @@ class Validation(Callback):
     """Scores each epoch and tracks the best; given a ``patience``, it also stops early.
 
     The best epoch has the highest ``val_score``, then the lowest ``val_loss``. Without
-    validation data, it has the lowest training loss.
+    validation data, it has the lowest training loss. The first ``grace`` epochs cost no patience.
     """
 
     def __init__(
-        self, evaluate: Callable[[], dict[str, float]] | None, ema: Ema | None, patience: int | None
+        self,
+        evaluate: Callable[[], dict[str, float]] | None,
+        ema: Ema | None,
+        patience: int | None,
+        grace: int = 0,
     ) -> None:
-        self.evaluate, self.ema, self.patience = evaluate, ema, patience
+        self.evaluate, self.ema, self.patience, self.grace = evaluate, ema, patience, grace
         self.best_rank: list[float] | None = None
         self.best_epoch = 0
         self.best_weights: dict[str, Tensor] | None = None
@@ -105,7 +109,7 @@ class Validation(Callback):
             if self.patience is not None:
                 self.best_weights = snapshot(run.model)
             return
-        self.waited += 1
+        self.waited += run.epoch - run.first_epoch > self.grace
         if self.patience is not None and self.waited >= self.patience:
             run.stop()
 

@@ -39,10 +39,18 @@ def rate_factor(
     return final + (1 - final) * _DECAYS[name](max(progress - hold, 0) / (1 - hold))
 
 
+def whole_run(run: Run) -> tuple[float, float]:
+    return max(run.progress, (run.step + 0.5) / run.total_steps), 1.0
+
+
 def make_schedule(
     schedule: str | Mapping[str, object] | Callable[..., LRScheduler],
+    course: Callable[[Run], tuple[float, float]] = whole_run,
 ) -> Callable[[Run], None] | None:
-    """Turn a name, a dict of settings or a factory into the run's ``set_rate``."""
+    """Turn a name, a dict of settings or a factory into the run's ``set_rate``.
+
+    For a named one, ``course`` gives the progress at the middle of the step, and the peak.
+    """
     if callable(schedule):
         return _TorchScheduler(schedule)
     if schedule == "constant":
@@ -50,8 +58,8 @@ def make_schedule(
     settings: Mapping[str, Any] = schedule if isinstance(schedule, Mapping) else {"name": schedule}
 
     def set_rate(run: Run) -> None:
-        middle_of_step = min(max(run.progress, (run.step + 0.5) / run.total_steps), 0.999)
-        factor = rate_factor(progress=middle_of_step, **settings)
+        progress, peak = course(run)
+        factor = peak * rate_factor(progress=min(progress, 0.999), **settings)
         for group in run.optimizer.param_groups:
             group["lr"] = group.setdefault("initial_lr", group["lr"]) * factor
 

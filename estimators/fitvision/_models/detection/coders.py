@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import ClassVar, Generic, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fitvision._models.detection.postprocessing import PostProcessor
 from fitvision._utils.devices import send, sent_like
@@ -34,6 +34,10 @@ class ObjectCoder(ABC, Generic[Outputs]):
     class_counts: Sequence[int] = ()
 
     GAINS: ClassVar[dict[str, float]]
+
+    def hints(self, net: nn.Module, batch: Batch[Objects]) -> object:
+        """Give any second argument of the network in a training step, made from the truth."""
+        return None
 
     @abstractmethod
     def losses(self, outputs: Outputs, batch: Batch[Objects]) -> dict[str, Tensor]:

@@ -12,7 +12,6 @@ from contextlib import ExitStack
 
 import numpy as np
 import torch
-from sklearn.linear_model import LogisticRegression
 from torch import nn
 
 from fitvision._data.batching.batches import Examples
@@ -51,6 +50,8 @@ def fit_rows(
     train: Examples,
 ) -> None:
     """Fit the ``new`` rows of each level's class layer by logistic regression on its input."""
+    from sklearn.linear_model import LogisticRegression
+
     rng, seen = np.random.default_rng(0), dict[nn.Module, torch.Tensor]()
     samples: dict[tuple[int, int], list[tuple[np.ndarray, np.ndarray]]] = {}
     with ExitStack() as hooks:

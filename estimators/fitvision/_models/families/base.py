@@ -54,7 +54,9 @@ class Family:
     slow_statistics = False  # BatchNorm has a low momentum
     keeps_classes = False  # a classifier keeps the outputs of the classes that its weights know
     predicts_in_float64 = False
-    warps_maps = False  # its backbone stays frozen, and objects are augmented on the feature maps
+    head_first = False  # in fine-tuning, the head trains alone before any pretrained layer does
+    rival: str | None = None  # a model that "auto" tries beside this default, if there is time
+    warps_maps = False  # while its backbone is frozen, objects are augmented on the feature maps
     map_stride = 1  # of the coarsest of those maps
     grad_clip: float | None = None  # unless the parameter gives one
     if_nothing_found: str | None = None  # advice, for when many images all come out empty
@@ -73,6 +75,14 @@ class Family:
     def check_trainable(self) -> None:
         """Refuse to go on training a network that only predicts."""
 
+    def larger(self, name: str) -> str | None:
+        """Name the network that "auto" takes in place of this default, if there is time."""
+        return None
+
+    def flops_a_pixel(self, name: str) -> float | None:
+        """Give the work of a forward pass, if it is heavy enough to plan for."""
+        return None
+
     def options_of(self, weights: Weights) -> Options:
         """Give the options that starting weights imply."""
         return {}
@@ -85,15 +95,15 @@ class Family:
         """Give the size for images of this typical shape, if the family leaves no choice."""
         return None
 
-    def usual_side(self, name: str, side: float, affordable: Callable[[], float]) -> float:
+    def usual_side(self, name: str, side: float, most: float) -> float:
         """Give the input's side for classifying images of this typical ``side``."""
         return min(max(side, self.least_side), 224)
 
-    def automatic_size(self, name: str, shape: Shape, affordable: Callable[[], float]) -> Shape:
+    def automatic_size(self, name: str, shape: Shape, most: float) -> Shape:
         """Resolve ``image_size="auto"`` for whole images."""
         if fixed := self.fixed_size(name, shape):
             return fixed
-        side = self.usual_side(name, math.sqrt(shape[1] * shape[2]), affordable)
+        side = self.usual_side(name, math.sqrt(shape[1] * shape[2]), most)
         coarse = shape[0], 1, nearest_power(shape[2] / shape[1], 4 / 3)
         return scaled_size(coarse if self.publishes else shape, side, self.multiple)
 
@@ -107,6 +117,10 @@ class Family:
     def object_size(self, options: Options, usual: Shape) -> Shape:
         """Resolve ``image_size="auto"`` for objects, given the size that suits a dense head."""
         return usual
+
+    def framing(self, options: Options) -> Options:
+        """Give the fields of the input's spec by which published weights frame whole images."""
+        return {}
 
     def published_weights(self, name: str, options: Options) -> WeightFile | None:
         weights = backbones.published_weights(name)

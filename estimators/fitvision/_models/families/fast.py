@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 from torch import nn
 
 from fitvision._models.families.base import Family, Options
@@ -29,7 +27,7 @@ class Fast(Family):
     def sources(self, architecture: Architecture) -> dict[str, str | None]:
         return backbones.licences(mobilenet.PUBLISHED)
 
-    def usual_side(self, name: str, side: float, affordable: Callable[[], float]) -> float:
+    def usual_side(self, name: str, side: float, most: float) -> float:
         return min(max(side, 96), 224)
 
     def frozen_stages(self, net: nn.Module, n_stages: int) -> int:

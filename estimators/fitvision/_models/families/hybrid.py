@@ -16,7 +16,7 @@ from fitvision._models.detection.refinement import Posterior
 from fitvision._models.detection.v8_coder import V8Coder
 from fitvision._models.families.base import Family, Options
 from fitvision._utils.devices import sent_like
-from fitvision.nets import Architecture, backbones, hybrid
+from fitvision.nets import Architecture, backbones, fast, hybrid
 from fitvision.nets.hybrid import FINE_STRIDE, HybridOutputs
 from fitvision.nets.weight_files import WeightFile
 from fitvision.structures import Batch
@@ -118,6 +118,10 @@ class Hybrid(Family):
     names, coder = (hybrid.NAME,), HybridCoder
     publishes, prefers_rgb = True, True
     warps_maps, map_stride = True, hybrid.TOKEN_STRIDE
+    head_first, rival = True, fast.NAME
+
+    def flops_a_pixel(self, name: str) -> float:
+        return backbones.DINOV2_FLOPS_A_PIXEL  # the CNN costs what the smaller patches would
 
     def published_weights(self, name: str, options: Options) -> WeightFile:
         weights: dict[str, Tensor] = {}

@@ -16,7 +16,7 @@ class _Small(Family):
     has_backbone, small, least_side = False, True, 0
     most_side: int
 
-    def automatic_size(self, name: str, shape: Shape, affordable: Callable[[], float]) -> Shape:
+    def automatic_size(self, name: str, shape: Shape, most: float) -> Shape:
         fits = shape[1] * shape[2] <= self.most_side**2
         return shape[1:] if fits else scaled_size(shape, self.most_side, 8)
 

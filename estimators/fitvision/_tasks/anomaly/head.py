@@ -41,7 +41,7 @@ class AnomalyHead(Head):
         seen, family = request.seen, draft.family
         if self.tile:
             seen = replace(seen, shape=(seen.shape[0], *map(min, self.tile, seen.shape[1:])))
-        shape = input_shape(draft, replace(request, seen=seen, affordable_side=lambda: self.most))
+        shape = input_shape(draft, replace(request, seen=seen, most_side=self.most))
         if len(shape) == 3 and request.settings.image_size == "auto":
             if draft.earlier_shape:
                 shape = draft.earlier_shape

@@ -17,14 +17,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fitvision._data.augment.objects import ObjectAugmentation, warped
+from fitvision._data.augment.objects import ObjectAugmentation
+from fitvision._data.augment.warping import warped_features
 from fitvision._data.batching.batches import KeptMaps, ShuffledBatches
 from fitvision._data.feature_cache.cache import Budget, FeatureCache, InMemory, Maps
 from fitvision._tasks.base import Progress, shuffled
-from fitvision._tasks.frozen_maps import with_frozen_maps
+from fitvision._tasks.frozen_maps import channels_last_batch, with_frozen_maps
 from fitvision._tasks.frozen_views import varies
 from fitvision._tasks.objects.recipe import ON_MAPS, SMALL_SET
-from fitvision._tasks.recipes import Recipe
+from fitvision._tasks.recipes import DENSE_HEAD, Cost, Recipe
 from fitvision._tasks.setup import Setup
 from fitvision._utils.hashing import derive
 from fitvision._utils.modules import copied
@@ -51,18 +52,27 @@ def n_views(setup: Setup[ObjectNet], wanted: int) -> int:
     return setup.process_group.broadcast(int(min(wanted, affordable)))
 
 
+def _wanted_views(setup: Setup[ObjectNet], recipe: Recipe) -> int:
+    return 1 + ("flip" in recipe.augment and len(setup.train) < SMALL_SET)
+
+
+def frozen_cost(setup: Setup[ObjectNet], recipe: Recipe) -> Cost:
+    """Estimate the work of training under a frozen backbone."""
+    if setup.family.warps_maps and ON_MAPS.keys() >= set(recipe.augment):
+        return Cost(_wanted_views(setup, recipe), DENSE_HEAD)
+    return Cost(0, 1 / _USES + DENSE_HEAD)
+
+
 def prepared(setup: Setup[ObjectNet], recipe: Recipe) -> Setup[ObjectNet]:
     """Compute the frozen maps, if they will serve the whole run."""
     if not keeps_maps(setup, recipe, ON_MAPS.keys()):
         return setup
-    has_mirrors = "flip" in recipe.augment and len(setup.train) < SMALL_SET
-    return with_frozen_maps(setup, n_views(setup, 1 + has_mirrors))
+    return with_frozen_maps(setup, n_views(setup, _wanted_views(setup, recipe)))
 
 
 def stacked(maps: Sequence[list[Tensor]], like: Tensor) -> list[Tensor]:
     """Turn each image's kept maps into a channels-last batch of each level."""
-    levels = (torch.stack([m.permute(1, 2, 0) for m in level]) for level in zip(*maps, strict=True))
-    return [level.to(like.dtype).permute(0, 3, 1, 2) for level in levels]
+    return [channels_last_batch(level, like) for level in zip(*maps, strict=True)]
 
 
 @dataclass(frozen=True)
@@ -84,7 +94,7 @@ class _WarpedMaps:
         mirrored = (np.linalg.det(moves) < 0) & self.has_mirrors
         moves[mirrored] = moves[mirrored] @ [[-1, 0, size[0]], [0, 1, 0], [0, 0, 1]]
         maps = stacked(self.features(batch.rows.tolist(), x, mirrored.tolist()), x)
-        maps = [warped(level, moves, size, size, level.shape[:1:-1]) for level in maps]
+        maps = [warped_features(level, moves, size) for level in maps]
         return replace(batch, targets=objects, features=maps)
 
 

@@ -19,7 +19,7 @@ from fitvision._models.families.prompted import OpenVocabulary
 from fitvision._models.families.published import PublishedDetector
 from fitvision._models.families.yolo import Yolo
 from fitvision._models.families.yunet import YuNet
-from fitvision._parameters.settings import Model, Settings
+from fitvision._parameters.settings import Model
 from fitvision._registry import OBJECT_TASKS
 from fitvision._tasks.objects.scale import SIDES, SMALL_OBJECT
 from fitvision._utils.documents import Json
@@ -45,11 +45,7 @@ class ObjectHead(Head):
     choices = ("auto", *Fast.names, hybrid.NAME, *descriptions.NAMES, *yunet.NAMES)
 
     def default(self, request: Request) -> tuple[str, str, Options]:
-        settings = request.settings
-        freeze = settings.freeze if isinstance(settings, Settings) else "auto"
-        # A backbone that trains has to be a small one.
-        frozen = isinstance(freeze, str) or (isinstance(freeze, bool | np.bool_) and freeze)
-        return hybrid.NAME if frozen else backbones.RESNET18, backbones.RESNET18, {}
+        return hybrid.NAME, backbones.RESNET18, {}
 
     def unknown(self, model: Model) -> str:
         if hub_names.is_spelt_as_name(model):
@@ -94,7 +90,8 @@ class ObjectHead(Head):
             usual = _automatic_size(request.y, multiple)
             size = draft.family.object_size(options, usual)
         shape = channels, *rounded_up(size, multiple)
-        return replace(draft, shape=shape, options=options, padded_to=multiple)
+        framing = {} if self.tile_input else draft.family.framing(options)
+        return replace(draft, shape=shape, options=options, padded_to=multiple, framing=framing)
 
     def transfer(
         self, net: nn.Module, weights: Weights, blueprint: Blueprint, classes: Sequence[object]

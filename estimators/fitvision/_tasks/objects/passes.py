@@ -32,11 +32,15 @@ class Pass(NamedTuple):
     decoded: tuple[Tensor, ...]
 
 
-def outputs_of(net: Runner[ObjectNet], x: Tensor, maps: list[Tensor] | None) -> object:
+def outputs_of(
+    net: Runner[ObjectNet], x: Tensor, maps: list[Tensor] | None, hints: object = None
+) -> object:
     """Run the network, or only what follows the backbone if its ``maps`` are known."""
-    if maps is None:
+    if maps is None and hints is None:
         return net(x)
     with net.runtime.autocast():
+        if maps is None:
+            return net.compiled(net.model)(net.runtime.arrange(x), hints)
         return net.compiled(net.model.from_features)(maps, *x.shape[2:])
 
 

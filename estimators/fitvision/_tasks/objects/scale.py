@@ -109,6 +109,7 @@ class ObjectScale(TilePlanner):
             given = None if request.settings.image_size is None else request.given_size
             self.tile_input = given or tile
             self.settle_tiles(None, self.tile_input)  # to refuse an overlap before any loading
+        self.expect_tiles(request.seen.shape[1:], self.tile_size_)
 
     def learn_scale(self, y: np.ndarray, spec: InputSpec) -> None:
         """Record how the training images are scaled: whole, or in tiles."""

@@ -31,7 +31,7 @@ from fitvision._tasks.objects.passes import outputs_of
 from fitvision._tasks.objects.recipe import SMALL_SET, choose
 from fitvision._tasks.objects.scoring import SCORING_CONF, ObjectScorer
 from fitvision._tasks.objects.targets import classes_in
-from fitvision._tasks.recipes import FINE_STAGES, Recipe
+from fitvision._tasks.recipes import DENSE_HEAD, FINE_STAGES, Cost, Recipe
 from fitvision._tasks.setup import HeldOut, Labelled, Setup, lost_in_any
 from fitvision._tasks.targets import hold_out
 from fitvision._tasks.tiling import crops_of
@@ -87,6 +87,9 @@ class Detection(ObjectScorer, Task[ObjectNet]):
 
     def plan(self, request: Request) -> None:
         self.choose_tiles(request)
+
+    def inputs_an_image(self) -> float:
+        return self.tiles_an_image
 
     def keep_classes(self, blueprint: Blueprint, y: np.ndarray) -> None:
         """They stay if y says which classes were looked for. Otherwise it shows them as absent."""
@@ -175,6 +178,11 @@ class Detection(ObjectScorer, Task[ObjectNet]):
     def recipe(self, setup: Setup[ObjectNet]) -> Recipe:
         return choose(setup)
 
+    def cost(self, setup: Setup[ObjectNet], recipe: Recipe) -> Cost:
+        if setup.regime == "head" and setup.family.has_backbone:
+            return object_batches.frozen_cost(setup, recipe)
+        return Cost(0, super().cost(setup, recipe).each_epoch + DENSE_HEAD)
+
     def survives_mirroring(self, setup: Setup[ObjectNet]) -> bool:
         rows = setup.train.rows
         regions = Regions.of_objects(rows, setup.train.targets[rows])
@@ -198,7 +206,9 @@ class Detection(ObjectScorer, Task[ObjectNet]):
         return object_batches.batches(setup, recipe, progress, self.mirrored_keypoints)
 
     def losses(self, net: Runner[ObjectNet], batch: Batch[Objects]) -> dict[str, Tensor]:
-        return self.coder(net.model).losses(outputs_of(net, batch.inputs, batch.features), batch)
+        coder = self.coder(net.model)
+        outputs = outputs_of(net, batch.inputs, batch.features, coder.hints(net.model, batch))
+        return coder.losses(outputs, batch)
 
     def validation_order(self, held: Examples[ObjectTable], rng: np.random.Generator) -> np.ndarray:
         wholes = held.targets.wholes(held.rows)  # so that only one image is cut short

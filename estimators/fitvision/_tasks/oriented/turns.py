@@ -7,7 +7,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 from torch import Tensor
 
-from fitvision._data.augment.objects import ObjectAugmentation, warped
+from fitvision._data.augment.objects import ObjectAugmentation
+from fitvision._data.augment.warping import warped, warped_features
 from fitvision._data.batching.batches import KeptMaps
 from fitvision._tasks.objects.batches import stacked
 from fitvision._utils.hashing import derive
@@ -86,5 +87,5 @@ class TurnedViews:
         others = {k: v for k, v in self.augment.strengths.items() if k not in TURNS}
         moves, objects = replace(self.augment, strengths=others).moves(objects, size, stride, rng)
         maps = stacked(features(rows, x, views), x)
-        maps = [warped(level, moves, size, size, level.shape[:1:-1]) for level in maps]
+        maps = [warped_features(level, moves, size) for level in maps]
         return replace(batch, targets=objects, features=maps)

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from fitvision._data.batching.batches import KeptMaps
 from fitvision._data.images.spec import InputSpec
+from fitvision._tasks.frozen_maps import channels_last_batch
 from fitvision._utils.devices import send, sent_like
 from fitvision.structures import Batch
 from fitvision.structures.label_maps import IGNORED, LabelMap
@@ -58,16 +59,39 @@ class MapTable:
 
     @classmethod
     def of_views(
-        cls, y: Sequence[LabelMap], plans: Sequence[Views], spec: InputSpec, *, training: bool
+        cls,
+        y: Sequence[LabelMap],
+        plans: Sequence[Views],
+        spec: InputSpec,
+        order: Iterable[int],
+        most: int | None,
+        *,
+        training: bool,
     ) -> MapTable:
-        """Give a row for each view. In validation only its core counts, so no pixel does twice."""
-        parts = (
-            runs.window(window, window if training else core)
-            for runs, views in zip(y, plans, strict=True)
-            for window, core in zip(views.windows.tolist(), views.cores.tolist(), strict=True)
-        )
-        letterboxes = (each for views in plans for each in views.letterboxes(spec.letterbox))
-        return cls.encode(parts, letterboxes, spec.size)
+        """Give the first views in this ``order`` that have labels, with their numbers as ``rows``.
+
+        In validation only a view's core counts, so no pixel does twice.
+        """
+        views = [
+            (runs, window, window if training else core, letterbox)
+            for runs, plan in zip(y, plans, strict=True)
+            for window, core, letterbox in zip(
+                plan.windows.tolist(),
+                plan.cores.tolist(),
+                plan.letterboxes(spec.letterbox),
+                strict=True,
+            )
+        ]
+        chosen: dict[int, LabelMap] = {}
+        for number in order:
+            runs, window, core, letterbox = views[number]
+            table = cls.encode([runs.window(window, core)], [letterbox], spec.size)
+            if table.has_labels()[0]:
+                chosen[number] = table.maps[0]
+            if len(chosen) == most:
+                break
+        rows = sorted(chosen)
+        return cls(np.fromiter(map(chosen.get, rows), object), np.array(rows, int))
 
     def __getitem__(self, rows: np.ndarray) -> MapTable:
         return replace(self, maps=self.maps[rows], rows=self.rows[rows])
@@ -111,6 +135,11 @@ class _Crop:
         return part.flip(self.mirrored) if self.mirrored else part
 
 
+def share_seen(size: Size, names: tuple[str, ...]) -> float:
+    """Give the share of an input that one view of it has."""
+    return math.prod(min(_CROP / side, 1) for side in size) if "crop" in names else 1
+
+
 def view_of(
     names: tuple[str, ...], batch: Batch[MapTable], rng: Generator, dropout: float = 0
 ) -> Batch[Tensor]:
@@ -121,14 +150,13 @@ def view_of(
     table, x, labels = batch.targets, batch.inputs, batch.targets.array()
     crops = [_Crop.draw(label_map, names, rng) for label_map in labels]
 
-    def stacked(each: Iterable[Tensor]) -> Tensor:
-        parts = [crop.of(values, x.shape[3]) for crop, values in zip(crops, each, strict=True)]
-        return send(torch.stack(parts), x.device)
+    def cropped(each: Iterable[Tensor]) -> list[Tensor]:
+        return [crop.of(values, x.shape[3]) for crop, values in zip(crops, each, strict=True)]
 
     maps = table.features(table.rows.tolist(), x) if table.features else ()
-    features = [stacked(level).to(x.dtype) for level in zip(*maps, strict=True)]
+    features = [channels_last_batch(cropped(level), x) for level in zip(*maps, strict=True)]
     for level in features if dropout else ():
         kept = rng.random((*level.shape[:2], 1, 1)) >= dropout
         level *= sent_like(x, kept / (1 - dropout))
-    targets = stacked(torch.from_numpy(labels)).long()
-    return Batch(stacked(x), targets, features=features or None)
+    targets = send(torch.stack(cropped(torch.from_numpy(labels))), x.device).long()
+    return Batch(torch.stack(cropped(x)), targets, features=features or None)

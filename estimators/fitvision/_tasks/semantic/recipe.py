@@ -14,6 +14,7 @@ from fitvision._tasks.setup import Setup
 from fitvision._utils.messages import unknown
 
 _AUGMENTATIONS = ("crop", "flip", "flip_vertical", "dropout")
+_MOST_STEPS = 3000
 
 
 def choose(setup: Setup[nn.Module]) -> recipes.Recipe:
@@ -29,13 +30,13 @@ def choose(setup: Setup[nn.Module]) -> recipes.Recipe:
         raise ValueError("augment='dropout' needs a frozen backbone. Leave it out.")
     batch_size = int(recipes.given(settings.batch_size, 8 if "crop" in names else 4))
     steps = 110 * math.sqrt(_labelled_area(setup)) if can_crop else 75 * math.sqrt(n)
-    steps = min(max(steps, 150), 3000)
-    epochs = max(math.ceil(steps / math.ceil(n / batch_size)), 3)
+    steps, an_epoch = min(max(steps, 150), _MOST_STEPS), math.ceil(n / batch_size)
+    epochs = math.ceil(max(steps, min(3 * an_epoch, _MOST_STEPS)) / an_epoch)
     return recipes.complete(
         settings,
         "muon" if setup.family.built_in else "adamw",
         functools.partial(_rates, built_in=setup.family.built_in),
-        epochs=recipes.length(settings, epochs),
+        epochs=recipes.length(settings, epochs, on_maps=frozen),
         batch_size=batch_size,
         augment=names,
     )

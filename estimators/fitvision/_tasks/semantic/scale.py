@@ -53,25 +53,22 @@ class MapScale(SceneScale):
         return self.typical_size
 
     def learn_scale(self, maps: Sequence[LabelMap], request: Request) -> None:
-        from fitvision.nets.backbones import DINOV2_PATCH  # with torch, which only fit needs
-
         sizes = np.array([runs.size for runs in maps])
         areas, size, tile = sizes.prod(1), request.given_size or self.given_tile(), None
         self.typical_size = maps[np.argsort(areas)[len(areas) // 2]].size
         self.largest_area, side = int(areas.max()), math.sqrt(math.prod(self.typical_size))
         if size is None:
             wanted = self._wanted_side(maps, side, request)
-            budget = request.affordable_side(math.inf) * 16 / DINOV2_PATCH
-            shrunk = min(wanted, budget * side / math.sqrt(areas.mean()))
-            if self.tile_size is not None and shrunk > _MOST_WHOLE:
-                tile = (round(_TILE * nearest_power(side / shrunk, _STEP)),) * 2
+            if self.tile_size is not None and wanted > _MOST_WHOLE:
+                tile = (round(_TILE * nearest_power(side / wanted, _STEP)),) * 2
                 size = _TILE, _TILE
             else:
-                size = self._whole_size(sizes, wanted, min(budget, _MOST_WHOLE))
+                size = self._whole_size(sizes, wanted)
         self.input_size = int(size[0]), int(size[1])
         self.settle_tiles(tile)
+        self.expect_tiles(self.typical_size, self.tile_size_)
 
-    def _whole_size(self, sizes: np.ndarray, side: float, most: float) -> Size:
+    def _whole_size(self, sizes: np.ndarray, side: float) -> Size:
         """Round the side and the proportions, but not those that most images have."""
         height, width = self.typical_size
         ratio, is_usual = width / height, (sizes == self.typical_size).all(1).mean() > 0.5
@@ -79,7 +76,7 @@ class MapScale(SceneScale):
             ratio = nearest_power(float(np.median(sizes[:, 1] / sizes[:, 0])), _STEP)
         if not (is_usual and side == math.sqrt(height * width)):
             side = nearest_power(side, _STEP, _USUAL)
-        side = min(side, most)
+        side = min(side, _MOST_WHOLE)
         return round(side / math.sqrt(ratio)), round(side * math.sqrt(ratio))
 
     @staticmethod

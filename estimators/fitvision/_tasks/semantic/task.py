@@ -28,13 +28,14 @@ from fitvision._tasks.class_weights import class_weights
 from fitvision._tasks.frozen_maps import with_frozen_maps
 from fitvision._tasks.lessons import Answer, Teacher
 from fitvision._tasks.mirroring import Regions, survive_mirroring
-from fitvision._tasks.recipes import FINE_STAGES, Recipe
+from fitvision._tasks.recipes import DENSE_HEAD, FINE_STAGES, Cost, Recipe
 from fitvision._tasks.semantic import recipe as semantic_recipe
-from fitvision._tasks.semantic.batches import MapTable, view_of
+from fitvision._tasks.semantic.batches import MapTable, share_seen, view_of
 from fitvision._tasks.semantic.export import LabelMapPipeline
 from fitvision._tasks.semantic.head import SemanticHead
 from fitvision._tasks.semantic.losses import pixel_losses
 from fitvision._tasks.semantic.prediction import bands_of
+from fitvision._tasks.semantic.sampling import in_order_of_need
 from fitvision._tasks.semantic.scale import MapScale
 from fitvision._tasks.semantic.targets import MaskLabels, as_answer, as_mask, checked_masks
 from fitvision._tasks.setup import HeldOut, Labelled, Setup
@@ -42,6 +43,7 @@ from fitvision._tasks.targets import hold_out, true_targets
 from fitvision._tasks.tiling import crops_of
 from fitvision._tasks.unlabelled import only_labelled
 from fitvision._utils.devices import sent_like
+from fitvision._utils.hashing import derive
 from fitvision.metrics.pairs import Metrics
 from fitvision.metrics.pixels import confusion_of, named_confusion, pixel_metrics
 from fitvision.nets.pyramid import resized
@@ -89,6 +91,9 @@ class SemanticSegmentation(MaskLabels, MapScale, Task[nn.Module]):
             weights = class_weights(self.class_weight, self.names, totals, ())
             self.class_weights = tuple(weights.tolist())
 
+    def inputs_an_image(self) -> float:
+        return self.tiles_an_image
+
     def split(
         self, y: np.ndarray, rows: np.ndarray, fraction: float, seed: int
     ) -> tuple[np.ndarray, np.ndarray]:
@@ -116,14 +121,18 @@ class SemanticSegmentation(MaskLabels, MapScale, Task[nn.Module]):
         plans = self.plan_views(
             given.samples, spec, sizes, rows, name_of=lambda _: "An image", training=training
         )
+        maps, seed = self.numbered(masks, None), derive(loader.seed, "sampled")
+        order = in_order_of_need(maps, [*map(len, plans)], seed)
+        most = self.most_inputs and (self.most_inputs if training else -(-self.most_inputs // 2))
         if not self.is_cut(plans):
-            return replace(whole, rows=whole.rows[whole.targets[whole.rows].has_labels()])
-        table = MapTable.of_views(self.numbered(masks, None), plans, spec, training=training)
-        if not len(labelled := np.flatnonzero(table.has_labels())):
-            return replace(whole, rows=labelled)
-        crops = crops_of(given.samples, spec, rows, plans)[labelled]
+            kept = order[whole.targets[whole.rows].has_labels()[order]][:most]
+            return replace(whole, rows=whole.rows[np.sort(kept)])
+        table = MapTable.of_views(maps, plans, spec, order.tolist(), most, training=training)
+        if not len(table.rows):
+            return replace(whole, rows=table.rows)
+        crops = crops_of(given.samples, spec, rows, plans)[table.rows]
         loaded = loader.load(crops, name, whole=not training)
-        targets = MapTable(table.maps[labelled], np.arange(len(labelled)))
+        targets = MapTable(table.maps, np.arange(len(crops)))
         taught = whole.taught_among(crops.items["image"])
         return Examples(loaded.store, loaded.readable, targets, None, loader.to, taught)
 
@@ -145,6 +154,12 @@ class SemanticSegmentation(MaskLabels, MapScale, Task[nn.Module]):
 
     def recipe(self, setup: Setup[nn.Module]) -> Recipe:
         return semantic_recipe.choose(setup)
+
+    def cost(self, setup: Setup[nn.Module], recipe: Recipe) -> Cost:
+        seen = share_seen(setup.inputs.spec.size, tuple(recipe.augment))
+        if semantic_recipe.is_frozen(setup):
+            return Cost(1, seen * DENSE_HEAD)
+        return Cost(0, seen * (super().cost(setup, recipe).each_epoch + DENSE_HEAD))
 
     def survives_mirroring(self, setup: Setup[nn.Module]) -> bool:
         regions = Regions.of_maps(setup.train.rows, setup.train.targets.maps)
