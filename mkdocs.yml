@@ -62,7 +62,7 @@ nav:
       - data.md
       - labels.md
       - training.md
-      - More time, data or a GPU: plan.md
+      - plan.md
       - evaluation.md
       - audit.md
       - search.md

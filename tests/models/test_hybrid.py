@@ -212,7 +212,7 @@ def test_the_default_learns_and_validation_scores_as_score_does(weights):
 
 
 @pytest.mark.slow
-def test_resnet18_is_used_to_fine_tune_and_never_in_place_of_dinov2(monkeypatch):
+def test_resnet18_is_never_used_in_place_of_dinov2(monkeypatch):
     @functools.cache
     def cached_only(name):
         if name != backbones.RESNET18:
@@ -220,7 +220,6 @@ def test_resnet18_is_used_to_fine_tune_and_never_in_place_of_dinov2(monkeypatch)
         return backbones.created(name, (3, 64, 64), None).state_dict()
 
     monkeypatch.setattr(backbones, "published_weights", cached_only)
-    fitted = Detector(freeze=2, epochs=1, verbose=0).fit(X[:2], Y[:2])
-    assert fitted.pretrained_ and fitted.model_.architecture.name == backbones.RESNET18
-    with pytest.raises(OSError, match="No connection"):
-        Detector(epochs=1, verbose=0).fit(X[:2], Y[:2])
+    for freeze in ("auto", 2, False):
+        with pytest.raises(OSError, match="No connection"):
+            Detector(freeze=freeze, epochs=1, verbose=0).fit(X[:2], Y[:2])

@@ -452,7 +452,7 @@ def test_denoising_trains_the_decoder_and_shows_the_other_queries_nothing(kind, 
 
 @pytest.mark.parametrize(("kind", "stretches"), [("d_fine", True), ("detr", False)])
 def test_fine_tuning_frames_images_as_the_preprocessor_does(kind, stretches, tiny, tmp_path):
-    wide = np.zeros((2, 40, 120, 3), np.uint8)
+    wide = np.random.default_rng(0).integers(0, 255, (2, 40, 120, 3), np.uint8)
     truth = [Instances([[30, 10, 90, 30]], ["square"])] * 2
     seen = AtStep(1, lambda run: boxes.append(next(run.source.batches(0, 0)).targets.boxes[0]))
     boxes, settings = [], {"image_size": "auto", "epochs": 1, "augment": None, "callbacks": [seen]}

@@ -30,12 +30,11 @@ from fitvision.tracking.tracker import Tracker
 _PARAMETERS = """model : str, path, dict, torch.nn.Module or callable, default="auto"
         "auto" is "dinov2": a light head on a frozen DINOv2 and the first stages of ResNet-18.
         "fast" is a small pretrained network for real-time use, which is fine-tuned. A timm name
-        gives the v8 head on that backbone.
-        "yolov8n" to "yolo11x" (with "-seg" or "-pose" for those tasks), a
-        model YAML, "yunet-n" and "yunet-s" train from scratch. Your own module, or a function that
-        builds it, is used as the backbone, and must return feature maps. A ``Detector`` also
-        fine-tunes a published DETR, D-FINE, RT-DETR or RF-DETR, such as "facebook/detr-resnet-50"
-        or a folder.
+        gives the v8 head on that backbone. "yolov8n" to "yolo11x" (with "-seg" or "-pose" for those
+        tasks), a model YAML, "yunet-n" and "yunet-s" train from scratch. Your own module, or a
+        function that builds it, is used as the backbone, and must return feature maps. A
+        ``Detector`` also fine-tunes a published DETR, D-FINE, RT-DETR or RF-DETR, such as
+        "facebook/detr-resnet-50" or a folder.
     pretrained : bool, path or "auto", default="auto"
         "auto" uses published weights where there are any, and ``True`` demands them. Both raise if
         the download fails. A path is a saved model, a YOLO ``.pt`` file, or a backbone's

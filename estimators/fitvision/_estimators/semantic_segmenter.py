@@ -52,9 +52,9 @@ class SemanticSegmenter(SemanticParameters, Student[SemanticSegmentation]):
         the first three stages of "fast". With time to spare or a GPU, it then fine-tunes the
         default's last blocks. A number freezes that many stages.
     augment : "auto", None or list of str, default="auto"
-        Any of "crop", "flip", "flip_vertical" and "dropout", which hides channels of a frozen
-        backbone's features. "auto" flips if the data show that the classes survive mirroring, and
-        with a frozen backbone also crops and drops out.
+        Any of "crop", "flip", "flip_vertical" and "dropout", which hides channels of the
+        backbone's features. "auto" flips if the data show that the classes survive mirroring. It
+        crops while the backbone is frozen, and drops out then and with DINOv2.
     ema : bool or float, default=False
         Predict with an exponential moving average of the weights. A float is its decay, and
         ``True`` means 0.9999.

@@ -14,7 +14,6 @@ from fitvision._engine.batch_norm import lone_sample_allowed
 from fitvision._engine.runtime import Runtime, resolve_precision
 from fitvision._models.families import family_of
 from fitvision._models.outputs import as_matrix
-from fitvision._utils.devices import capabilities
 from fitvision._utils.modules import copied
 
 
@@ -110,12 +109,8 @@ def seconds_a_sample(model: nn.Module, runtime: Runtime, x: Tensor, batch_size: 
         inputs.flatten()[:1].cpu()  # waits for the device
         return monotonic() - started
 
-    def settled(n: int) -> float:
-        """The first call with a shape also prepares its kernels, which counts if it is quick."""
-        first = timed(n)
-        return first if first > 1 and capabilities(runtime.device).host else min(first, timed(n))
-
     n = min(2, batch_size)
-    while (seconds := settled(n)) < 0.05 and n < batch_size:
+    # Twice each, as the first call with a shape also prepares its kernels.
+    while (seconds := min(timed(n), timed(n))) < 0.05 and n < batch_size:
         n = min(8 * n, batch_size)
     return seconds / n

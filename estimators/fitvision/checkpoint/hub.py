@@ -9,8 +9,8 @@ from pathlib import Path
 
 from fitvision.checkpoint import folder
 
-PREFIX = "hf://"
-_ADDRESS = re.compile(rf"{PREFIX}(\w[\w.-]*/\w[\w.-]*)(?:@(.+))?", re.ASCII)
+PREFIX, REPOSITORY = "hf://", r"\w[\w.-]*/\w[\w.-]*"
+_ADDRESS = re.compile(rf"{PREFIX}({REPOSITORY})(?:@(.+))?", re.ASCII)
 _FILES = [folder.MANIFEST, folder.NET, folder.OPT, folder.GALLERY]
 
 

@@ -11,9 +11,10 @@ import re
 from pathlib import Path
 from typing import TypeGuard
 
-PREFIX = "hf://"
+from fitvision.checkpoint.hub import PREFIX, REPOSITORY
+
 HINT = f"For a repository on huggingface.co, write '{PREFIX}owner/name'."
-_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+_NAME = re.compile(REPOSITORY, re.ASCII)
 _FILES = (".pt", ".pth", ".bin", ".ckpt", ".safetensors", ".onnx", ".json", ".yaml", ".yml")
 # How the names of the supported models begin.
 _PUBLISHED = ("facebook/", "pekingu/", "ustc-community/", "roboflow/", "google/owl")

@@ -14,7 +14,7 @@ from torch import Tensor
 from fitvision._data.batching.batches import KeptMaps
 from fitvision._data.images.spec import InputSpec
 from fitvision._tasks.frozen_maps import channels_last_batch
-from fitvision._utils.devices import send, sent_like
+from fitvision._utils.devices import send
 from fitvision.structures import Batch
 from fitvision.structures.label_maps import IGNORED, LabelMap
 from fitvision.structures.letterbox import Letterbox, Size
@@ -140,13 +140,8 @@ def share_seen(size: Size, names: tuple[str, ...]) -> float:
     return math.prod(min(_CROP / side, 1) for side in size) if "crop" in names else 1
 
 
-def view_of(
-    names: tuple[str, ...], batch: Batch[MapTable], rng: Generator, dropout: float = 0
-) -> Batch[Tensor]:
-    """Give a random view of each image, with its labels and any features on the device.
-
-    ``dropout`` is the share of the features' channels that each image loses.
-    """
+def view_of(names: tuple[str, ...], batch: Batch[MapTable], rng: Generator) -> Batch[Tensor]:
+    """Give a random view of each image, with its labels and any features on the device."""
     table, x, labels = batch.targets, batch.inputs, batch.targets.array()
     crops = [_Crop.draw(label_map, names, rng) for label_map in labels]
 
@@ -155,8 +150,5 @@ def view_of(
 
     maps = table.features(table.rows.tolist(), x) if table.features else ()
     features = [channels_last_batch(cropped(level), x) for level in zip(*maps, strict=True)]
-    for level in features if dropout else ():
-        kept = rng.random((*level.shape[:2], 1, 1)) >= dropout
-        level *= sent_like(x, kept / (1 - dropout))
     targets = send(torch.stack(cropped(torch.from_numpy(labels))), x.device).long()
     return Batch(torch.stack(cropped(x)), targets, features=features or None)

@@ -20,14 +20,15 @@ _MOST_STEPS = 3000
 def choose(setup: Setup[nn.Module]) -> recipes.Recipe:
     settings, n, frozen = setup.settings, len(setup.train), is_frozen(setup)
     can_crop = frozen or setup.family.real_time
-    automatic = ["flip", *["crop"] * can_crop, *["dropout"] * frozen]
+    can_drop = frozen or setup.family.head_first
+    automatic = ["flip", *["crop"] * can_crop, *["dropout"] * can_drop]
     names = _checked(recipes.given(settings.augment, automatic))
     if "crop" in names and setup.family.built_in and not can_crop:
         raise ValueError(
             "augment='crop' needs a frozen backbone, 'fast' or your own module. Leave it out."
         )
-    if "dropout" in names and not frozen:
-        raise ValueError("augment='dropout' needs a frozen backbone. Leave it out.")
+    if "dropout" in names and not can_drop:
+        raise ValueError("augment='dropout' needs a frozen backbone, or DINOv2. Leave it out.")
     batch_size = int(recipes.given(settings.batch_size, 8 if "crop" in names else 4))
     steps = 110 * math.sqrt(_labelled_area(setup)) if can_crop else 75 * math.sqrt(n)
     steps, an_epoch = min(max(steps, 150), _MOST_STEPS), math.ceil(n / batch_size)

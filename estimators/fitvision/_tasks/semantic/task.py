@@ -42,7 +42,7 @@ from fitvision._tasks.setup import HeldOut, Labelled, Setup
 from fitvision._tasks.targets import hold_out, true_targets
 from fitvision._tasks.tiling import crops_of
 from fitvision._tasks.unlabelled import only_labelled
-from fitvision._utils.devices import sent_like
+from fitvision._utils.devices import send, sent_like
 from fitvision._utils.hashing import derive
 from fitvision.metrics.pairs import Metrics
 from fitvision.metrics.pixels import confusion_of, named_confusion, pixel_metrics
@@ -58,6 +58,7 @@ class SemanticSegmentation(MaskLabels, MapScale, Task[nn.Module]):
     """A batch's targets are (N, H, W) class numbers, which are negative where there is none."""
 
     class_weights: tuple[float, ...] = learned()
+    dropout: float = 0.0  # the share of the backbone's channels that an image loses in a step
 
     output_names, score_name, quick_statistics = ("probabilities",), "mean IoU", True
     inherited = ("classes_", "class_names_", "colors_", "fully_labelled")
@@ -166,11 +167,11 @@ class SemanticSegmentation(MaskLabels, MapScale, Task[nn.Module]):
         return survive_mirroring(setup.train, regions, self.names)
 
     def prepare(self, setup: Setup[nn.Module], recipe: Recipe) -> Setup[nn.Module]:
+        self.dropout = semantic_recipe.dropout_rate(setup) if "dropout" in recipe.augment else 0
         return with_frozen_maps(setup) if semantic_recipe.is_frozen(setup) else setup
 
     def batches(self, setup: Setup[nn.Module], recipe: Recipe, progress: Progress) -> BatchSource:
-        rate = semantic_recipe.dropout_rate(setup) if "dropout" in recipe.augment else 0
-        view = functools.partial(view_of, tuple(recipe.augment), dropout=rate)
+        view = functools.partial(view_of, tuple(recipe.augment))
         return shuffled(setup, recipe, view, functools.partial(progress, 1))
 
     def _logits(self, net: Runner, x: Tensor, features: list[Tensor] | None = None) -> Tensor:
@@ -186,7 +187,15 @@ class SemanticSegmentation(MaskLabels, MapScale, Task[nn.Module]):
         return pixel_losses(logits, targets, sent_like(logits, self.class_weights))
 
     def losses(self, net: Runner[nn.Module], batch: Batch[Tensor]) -> dict[str, Tensor]:
-        return self._losses(self._logits(net, batch.inputs, batch.features), batch.targets)
+        x, features = batch.inputs, batch.features
+        if self.dropout:
+            features = [self._dropped(m) for m in features or net.run(net.model.features, x)]
+        return self._losses(self._logits(net, x, features), batch.targets)
+
+    def _dropped(self, maps: Tensor) -> Tensor:
+        """Hide some of each image's channels, by the host's generator on any device."""
+        kept = torch.rand(*maps.shape[:2], 1, 1) >= self.dropout
+        return maps * send((kept / (1 - self.dropout)).to(maps.dtype), maps.device)
 
     def validate(self, net: Runner[nn.Module], held: HeldOut) -> dict[str, float]:
         sums, confusion = [], Counter[tuple[int, int]]()
