@@ -17,9 +17,9 @@ import numpy as np
 import timm  # noqa: F401 (so that no fit pays for the import)
 from sklearn.model_selection import StratifiedKFold, cross_val_predict
 
+import trashnet_split
 from common import finish_imports, record, report, report_machine
 from fitvision import Classifier, load
-from fitvision.datasets import load_image_folder
 from fitvision.metrics import evaluate_objects
 
 PRECISIONS = ("float32", "int8")
@@ -33,9 +33,9 @@ def spent(job: Callable[..., Any], *args: Any, **options: Any) -> tuple[float, A
 
 
 def fit_and_predict(name: str, data: Path, **parameters: Any) -> tuple[Classifier, float]:
-    X, y = load_image_folder(data / "val")
+    *train, X, y = trashnet_split.split(data)
     clf = Classifier(device="cpu", random_state=0, verbose=0, **parameters)
-    fit, _ = spent(clf.fit, *load_image_folder(data / "train"))
+    fit, _ = spent(clf.fit, *train)
     predict, predicted = spent(clf.predict, X)
     figures = {"accuracy": np.mean(predicted == y), "seconds to predict": predict, "seconds": fit}
     side = "{} at {} × {}".format(name, *clf.image_size_)
@@ -46,7 +46,7 @@ def fit_and_predict(name: str, data: Path, **parameters: Any) -> tuple[Classifie
 
 def with_memory(data: Path, folder: str) -> None:
     clf, first = fit_and_predict("float32 with memory", data, precision="float32", memory=folder)
-    X, y = load_image_folder(data / "train")
+    X, y, _, _ = trashnet_split.split(data)
     second, _ = spent(clf.fit, X, y)
     report("a second fit", seconds=second, share_of_first=second / first)
     folds = StratifiedKFold(5, shuffle=True, random_state=0)

@@ -16,6 +16,7 @@ from sklearn.model_selection import train_test_split
 from torch.utils.data import DataLoader
 from torchvision import transforms
 
+import trashnet_split
 from accounting import accounted
 from common import (
     DEVICE,
@@ -51,10 +52,10 @@ class Files(XYDataset):
 
 
 def splits(data: Path, n: int | None) -> tuple[np.ndarray, ...]:
-    X, y = load_image_folder(data / "train")
+    X, y, X_test, y_test = trashnet_split.split(data)
     if n is not None:
         X, _, y, _ = train_test_split(X, y, train_size=n, stratify=y, random_state=0)
-    return X, y, *load_image_folder(data / "val")
+    return X, y, X_test, y_test
 
 
 def with_skorch(data: Path, n: int | None, seed: int) -> dict[str, float]:

@@ -1,4 +1,4 @@
-"""Write the tables and the chart of docs/benchmarks.md from figures.jsonl.
+"""Write the tables and the charts of docs/benchmarks.md from figures.jsonl.
 
 The benchmarks record their rows there. A row has a workload, a side, a machine, and figures by
 name. A figure is a number, or a list with one for each run. The page asks for a table with
@@ -20,6 +20,7 @@ PAGE = Path(__file__).parents[1] / "docs" / "benchmarks.md"
 _TABLE = re.compile(r"(<!-- results: (.+) / (.+) -->\n\n)(?:\|.*\n)*")
 _MACHINES = re.compile(r"(<!-- machines -->\n\n)(?:- .*\n)*")
 _CHARTED = "Raccoons", "predict ms", "box AP"
+_TIMED = {"Raccoons, by time": "box AP", "TrashNet, by time": "accuracy"}
 Row = dict[str, Any]
 
 
@@ -93,6 +94,26 @@ def draw_chart(file: Path) -> None:
     figure.savefig(file, dpi=110)
 
 
+def draw_time_chart(file: Path) -> None:
+    from matplotlib import pyplot as plt
+
+    figure, axes = plt.subplots(1, len(_TIMED), figsize=(8, 3), layout="constrained")
+    for ax, (workload, score) in zip(axes, _TIMED.items(), strict=True):
+        rows = [row for row in read() if row["workload"] == workload]
+        points = {row["side"]: (mean(row["seconds"]), mean(row[score])) for row in rows}
+        ax.plot(*zip(*sorted(points.values()), strict=True), "o-", color="#0072b2")
+        ax.annotate(
+            "no limit", points["no limit"], (0, -14), textcoords="offset points", ha="center"
+        )
+        ax.set(xscale="log", title=workload.removesuffix(", by time"), ylabel=score)
+        ax.set_xlabel("seconds to fit, on one core")
+        ax.set_xticks([30, 100, 300, 1000], ["30", "100", "300", "1,000"])
+        ax.margins(0.1, 0.25)
+        ax.grid(alpha=0.3)
+    figure.savefig(file, dpi=110)
+
+
 if __name__ == "__main__":
     PAGE.write_text(page(), "utf-8")
     draw_chart(PAGE.with_name("images") / "accuracy_and_time.png")
+    draw_time_chart(PAGE.with_name("images") / "score_and_time.png")

@@ -19,7 +19,7 @@ from sklearn.preprocessing import normalize
 from fitvision import Embedder
 from fitvision.datasets import load_image_folder
 
-PHOTOS_A_CLUSTER = 20
+PHOTOS_A_CLUSTER, N_TRAINED = 20, 1000
 
 
 @Memory(Path(tempfile.gettempdir(), "fitvision-benchmarks"), verbose=0).cache
@@ -28,7 +28,7 @@ def features_of(paths: list[str]) -> np.ndarray:
 
 
 def split(folder: Path) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
-    """Give X and y to train on, and a fifth of the photos to score."""
+    """Give X and y of 1,000 photos to train on, and of a fifth of all to score."""
     parts = [load_image_folder(folder / name) for name in ("train", "val")]
     X, y = map(np.concatenate, zip(*parts, strict=True))
     features, groups = features_of(X.tolist()), np.zeros(len(y), int)
@@ -37,4 +37,5 @@ def split(folder: Path) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]
         clusters = AgglomerativeClustering(rows.sum() // PHOTOS_A_CLUSTER)
         groups[rows] = groups.max() + 1 + clusters.fit_predict(features[rows])
     train, test = next(StratifiedGroupKFold(5, shuffle=True, random_state=0).split(X, y, groups))
+    train = np.sort(np.random.default_rng(0).permutation(train)[:N_TRAINED])
     return X[train], y[train], X[test], y[test]

@@ -124,14 +124,21 @@ def test_early_stopping_waits_for_the_second_phase():
 
 
 @pytest.fixture
-def plan(monkeypatch):
+def tasks():
+    """Those of the fits that were planned."""
+    return []
+
+
+@pytest.fixture
+def plan(tasks, monkeypatch):
     """Gives the set-up and the recipe of a fit, on a machine of a known speed."""
 
     class Planned(Exception):
         pass
 
-    def stop(*arguments, **options):
-        raise Planned(*resolved(*arguments, **options))
+    def stop(setup, start, **options):
+        tasks.append(start.task)
+        raise Planned(*resolved(setup, start, **options))
 
     def plan(estimator, data):
         with pytest.raises(Planned) as planned:
@@ -193,15 +200,13 @@ def test_a_gpu_gets_the_full_recipe_without_a_time_limit(plan, monkeypatch):
     assert plan(*case(Classifier))[0].net.model.architecture.name == backbones.DINOV2_BASE
 
 
-def test_the_stated_time_follows_the_work(plan, monkeypatch):
+def test_the_stated_time_follows_the_work(plan, tasks):
     def seconds(**parameters):
         estimator, data = case(Detector, verbose=1, augment=None, **parameters)
-        monkeypatch.setattr(training, "_frozen", lambda *a: tasks.append(a[1].task) or frozen(*a))
         setup, recipe = plan(estimator, data)
         line = statement.in_words(tasks[-1], setup, recipe)
         return statement.expected_seconds(tasks[-1], setup, recipe), line
 
-    tasks, frozen = [], training._frozen
     found, line = seconds(epochs=10)
     assert found == pytest.approx(6 * 10 * (1 + 10 * 0.22), abs=20)
     assert "the head of pretrained dinov2 on 6 inputs" in line and "in about 3 minutes" in line
@@ -223,7 +228,7 @@ def test_auto_takes_the_network_that_does_better_in_a_trial(
     lead, winner, small_trials, monkeypatch, tmp_path
 ):
     def rigged(task, setup, held, size):
-        scores, held = validate(task, setup, held, size)
+        held = validate(task, setup, held, size)[1]
         tried.append((setup.net.model.architecture.name, len(setup.train), len(held)))
         return {"val_score": 0.5 + lead * (tried[-1][0] == "fast")}, held
 
@@ -253,18 +258,26 @@ def test_a_trial_finds_that_a_fine_tuned_network_learns_what_the_frozen_one_cann
     assert clf.model_.architecture.name == "fast"
 
 
-def test_a_large_set_of_label_maps_is_sampled_and_not_shrunk(plan, monkeypatch):
+def test_a_large_set_of_label_maps_is_sampled_and_not_shrunk(plan, tasks, monkeypatch):
     X, y = regions(12, (64, 64))
     y[7, :4, :4] = 3
     monkeypatch.setattr(budget.Budget, "usual_flops", 36 * 32 * 32 * backbones.DINOV2_FLOPS_A_PIXEL)
-    setup, _ = plan(labeller("dinov2", tile_size=32, image_size=32), (X, y))
-    assert len(setup.train) == 36 and setup.inputs.spec.size == (32, 32)
+    setup, recipe = plan(labeller("dinov2", tile_size=32, image_size=32), (X, y))
+    line = statement.in_words(tasks[-1], setup, recipe)
+    assert "on 36 of 48 inputs of 32 × 32" in line and setup.inputs.spec.size == (32, 32)
     assert (setup.train.targets[setup.train.rows].array() == 3).sum() == 16
 
 
 def test_the_first_views_have_every_class_and_then_every_image():
     maps = [LabelMap.of(np.array([[0, 1 + (image == 30)]])) for image in range(50)]
     for seed in range(5):
-        order = in_order_of_need(maps, [4] * 50, seed)
+        order = in_order_of_need(maps, [4] * 50, None, seed)
         assert sorted(order) == [*range(200)] and {120, 121, 122, 123} <= {*order[:16]}
         assert len({*(order[: 16 + 46] // 4)}) == 50
+        order = in_order_of_need(maps, [4] * 50, np.arange(50) >= 2, seed)
+        assert sorted(order[:8]) == [*range(8)]  # true labels come before a teacher's
+
+
+def test_a_limit_that_is_used_up_plans_no_first_phase(plan):
+    recipe = plan(*case(Classifier, freeze=2, epochs=9, max_time=1e-6))[1]
+    assert (recipe.head_epochs, recipe.epochs) == (0, 9)

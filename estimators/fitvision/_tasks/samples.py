@@ -127,6 +127,7 @@ class SampleTask(SampleParameters, Task[nn.Module]):
         if isinstance(self.criterion, nn.Module):
             runtime = setup.net.runtime
             self.criterion = copy.deepcopy(self.criterion).to(runtime.device, runtime.dtype)
+            vars(self).pop("weighted", None)  # which has the copy of an earlier phase
             if any(weight.requires_grad for weight in self.criterion.parameters()):
                 warn("The criterion's own parameters are not trained. Move them into the model.")
         setup = replace(setup, criterion=self.criterion)

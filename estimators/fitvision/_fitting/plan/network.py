@@ -20,7 +20,6 @@ from fitvision.nets.backbones import DINOV2_FLOPS_A_PIXEL, WeightsUnavailableErr
 
 Design = tuple[Blueprint, InputFormat]
 _FEATURE_SHARE, _MAP_SHARE = 0.7, 0.4  # of the time; a head on maps takes long to train
-_LARGER_SHARE = 0.6  # which leaves time for trials
 _ENOUGH, _LEAST_SIDE = 2000, 112  # images, which are worth more than pixels down to this side
 _TRIAL_PASSES = 3  # over its images, which a trial must afford
 _WORTH_A_DOWNLOAD = 300  # seconds
@@ -81,7 +80,7 @@ class NetworkPlan:
         needed = len(self.budget.samples) * self._flops_an_image(blueprint)
         if not self.budget.is_timed:
             return self.budget.on_gpu
-        in_time = _LARGER_SHARE * self.budget.flops() >= needed
+        in_time = _FEATURE_SHARE * self.budget.flops() >= needed
         return in_time and self.budget.clock.limit >= _WORTH_A_DOWNLOAD
 
     def _instead(self, name: str, request: Request, usual: Design) -> Design:

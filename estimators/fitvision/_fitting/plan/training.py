@@ -118,10 +118,10 @@ def _in_two_phases(task: Task[nn.Module], setup: Setup[nn.Module]) -> Recipe:
     """Give the second phase's recipe, with the head's rates and the epochs of both."""
     settings, alone = setup.settings, head_alone(setup)
     head = _unlimited_recipe(task, alone)
-    in_time = setup.affordable_epochs(task.cost(alone, head).each_epoch)
-    head_epochs = int(
-        min(head.epochs, _MOST_HEAD_SHARE * min(in_time, given(settings.epochs, in_time)))
-    )
+    in_time = max(setup.affordable_epochs(task.cost(alone, head).each_epoch), 0)
+    most = _MOST_HEAD_SHARE * min(in_time, given(settings.epochs, math.inf))
+    if not (head_epochs := int(min(head.epochs, most))):
+        return task.safe_recipe(setup)
     share = _GPU_TUNING if _on_gpu(setup) else _CPU_TUNING
     usual = length(settings, math.ceil(share * _unlimited_recipe(task, setup).epochs))
     later = usual if settings.epochs == "auto" else usual - head_epochs

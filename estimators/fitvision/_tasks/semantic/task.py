@@ -118,13 +118,14 @@ class SemanticSegmentation(MaskLabels, MapScale, Task[nn.Module]):
         sizes = [mask.runs.size for mask in masks]
         if training and self.spectra is None:
             self.learn_scenes(given.samples, spec, dict(zip(rows, sizes, strict=True)))
-        name = "X" if training else "X_val"
         plans = self.plan_views(
             given.samples, spec, sizes, rows, name_of=lambda _: "An image", training=training
         )
         maps, seed = self.numbered(masks, None), derive(loader.seed, "sampled")
-        order = in_order_of_need(maps, [*map(len, plans)], seed)
+        order = in_order_of_need(maps, [*map(len, plans)], whole.taught_among(whole.rows), seed)
         most = self.most_inputs and (self.most_inputs if training else -(-self.most_inputs // 2))
+        if training:
+            self.n_offered = len(order)
         if not self.is_cut(plans):
             kept = order[whole.targets[whole.rows].has_labels()[order]][:most]
             return replace(whole, rows=whole.rows[np.sort(kept)])
@@ -132,7 +133,7 @@ class SemanticSegmentation(MaskLabels, MapScale, Task[nn.Module]):
         if not len(table.rows):
             return replace(whole, rows=table.rows)
         crops = crops_of(given.samples, spec, rows, plans)[table.rows]
-        loaded = loader.load(crops, name, whole=not training)
+        loaded = loader.load(crops, "X" if training else "X_val", whole=not training)
         targets = MapTable(table.maps, np.arange(len(crops)))
         taught = whole.taught_among(crops.items["image"])
         return Examples(loaded.store, loaded.readable, targets, None, loader.to, taught)
