@@ -28,7 +28,7 @@ SETS = {  # each one's workload in the table, estimator and score
     "bccd": ("Blood cells", Detector, "box AP"),
     "facades": ("Facades", Segmenter, "mask AP"),
     "glue-tubes": ("Glue tubes", PoseEstimator, "keypoint AP"),
-    "road-signs": ("1,000 road signs", Detector, "box AP"),
+    "road-signs": ("Road signs", Detector, "box AP"),
     "hit-uav": ("HIT-UAV", Detector, "box AP"),
 }
 
@@ -69,7 +69,7 @@ def measure(options: argparse.Namespace) -> None:
     each = 1000 * (time.process_time() - scored) / len(some)
     row = {score: figures["AP"], "predict ms": each, "seconds": fitted - started}
     report(options.name, **given, input=model.image_size_, epochs_run=model.n_iter_, **row)
-    if options.side:
+    if options.side and not options.trial:
         record(workload, options.side, row, cpu_time=True)
     if options.save:
         model.save(options.save)

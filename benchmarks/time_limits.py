@@ -39,7 +39,7 @@ def read(name: str, folder: Path) -> tuple[Any, Any, Any, Any]:
         return trashnet_split.split(folder)
     if name == "dubai":
         return *label_maps.parts(folder, range(1, 7)), *label_maps.parts(folder, range(7, 10))
-    if name in object_defaults.SETS:
+    if name != "aquarium":
         train, val = (object_defaults.read(name, folder, split) for split in ("train", "val"))
     else:
         train, val = (load_yolo(folder / "data.yaml", split) for split in ("train", "val"))

@@ -150,6 +150,17 @@ def test_training_on_feature_maps_follows_the_cpu(estimator, personality):
 
 @pytest.mark.slow
 @simulated()
+def test_fine_tuning_after_the_head_follows_the_cpu(personality, tmp_path):
+    with narrow_dinov2():
+        hybrid_finder(epochs=1).fit(*SHAPES).save(tmp_path)
+        estimator = hybrid_finder(pretrained=tmp_path, freeze=2, **OBJECTS)
+        fitted, reference = on_device(estimator).fit(*SHAPES), estimator.fit(*SHAPES)
+    assert (fitted.head_epochs_, fitted.n_iter_, place_of(fitted)) == (1, 2, "sim")
+    assert_close(*([row["loss"] for row in e.history_] for e in (fitted, reference)))
+
+
+@pytest.mark.slow
+@simulated()
 @pytest.mark.parametrize("name", CASES)
 def test_an_estimator_keeps_the_contract_and_follows_the_cpu(name, personality, tmp_path):
     estimator, (X, y) = CASES[name]
@@ -172,7 +183,7 @@ def test_an_estimator_keeps_the_contract_and_follows_the_cpu(name, personality, 
     assert (place_of(fitted), fitted.device_) == ("sim", "sim:0")
     before, found = state.operations, outputs(fitted, X)
     assert state.operations > before
-    assert_close(found, outputs(reference, X), 5e-2)  # training amplifies rounding
+    assert_close(found, outputs(reference, X), 5e-2 if name == "fast" else 1e-2)
     fitted.save(tmp_path / "saved")
     packed = pickle.dumps(fitted.set_params(model="auto"))
     assert place_of(load(tmp_path / "saved", model=estimator.model)) == "sim"
@@ -251,7 +262,7 @@ def test_maps_are_computed_in_batches_and_leave_the_device_only_if_it_is_full(pe
 @pytest.mark.parametrize("kind", ["detr", "rt_detr_v2", "rf_detr"])
 def test_a_published_detector_follows_the_cpu(kind, personality, tmp_path):
     pytest.importorskip("transformers")
-    save_tiny(kind, tmp_path, dropout=0.0, num_denoising=0)
+    save_tiny(kind, tmp_path, dropout=0.0, num_denoising=6)
     X, y = (part[:2] for part in SHAPES)
     estimator = finder(Detector, tmp_path, image_size=64, epochs=1, **OBJECTS)
     fitted, reference = on_device(estimator).fit(X, y), estimator.fit(X, y)

@@ -40,20 +40,13 @@ def _keeps_unseen_classes(setup: Setup[ObjectNet]) -> bool:
     return not np.isin(np.flatnonzero(objects.unannotated.classes.any(0)), objects.labels).all()
 
 
-def _usual_epochs(setup: Setup[ObjectNet], *, on_maps: bool) -> int:
-    """A head on kept maps needs few more steps for a large set than for a small one."""
-    n = len(setup.train)
-    if on_maps and n > 200:
-        return round(max(20 * (200 / n) ** 0.85, 3))
-    return round(min(max((20 if setup.pretrained else 60) * math.sqrt(200 / n), 10), 300))
-
-
 def choose(setup: Setup[ObjectNet]) -> Recipe:
     if setup.family.real_time and setup.regime == "tune":
         return _for_fine_tuning(setup)
     settings, n, model = setup.settings, len(setup.train), setup.net.model
+    usual = (20 if setup.pretrained else 60) * math.sqrt(200 / n)
     on_maps = setup.family.warps_maps and setup.regime == "head"
-    epochs = length(settings, _usual_epochs(setup, on_maps=on_maps), on_maps=on_maps)
+    epochs = length(settings, round(min(max(usual, 10), 300)), on_maps=on_maps)
     long = min(epochs, setup.affordable_epochs(3)) >= _MANY_EPOCHS and setup.regime != "head"
     automatic = setup.family.augmentation or (_USUAL if long else ON_MAPS if on_maps else _GENTLE)
     strengths = parse(given(settings.augment, automatic))
@@ -65,9 +58,7 @@ def choose(setup: Setup[ObjectNet]) -> Recipe:
         "muon",
         functools.partial(_rates, setup=setup, few_weights=n_weights < _FEW_WEIGHTS),
         epochs=epochs,
-        batch_size=int(
-            given(settings.batch_size, 4 if n < SMALL_SET or on_maps else affordable_batch)
-        ),
+        batch_size=int(given(settings.batch_size, 4 if n < SMALL_SET else affordable_batch)),
         augment=strengths,
     )
 
