@@ -8,6 +8,7 @@ import pytest
 import timm
 import torch
 from sklearn.base import clone
+from sklearn.model_selection import GridSearchCV
 
 from fitvision import Classifier, Detector, OrientedDetector, SemanticSegmenter, load
 from fitvision._fitting.plan import budget, statement, training, trials
@@ -16,6 +17,7 @@ from fitvision._tasks.base import Task
 from fitvision._tasks.samples import SampleTask
 from fitvision._tasks.semantic.sampling import in_order_of_need
 from fitvision.datasets import make_shapes
+from fitvision.model_selection import StackedSearchCV
 from fitvision.nets import backbones
 from fitvision.structures.label_maps import LabelMap
 from helpers import (
@@ -254,28 +256,66 @@ def test_a_trial_finds_that_a_fine_tuned_network_learns_what_the_frozen_one_cann
     monkeypatch.setattr(backbones, "published_weights", blind)
     monkeypatch.setattr(trials, "sizes", lambda n: (24, 12))
     X, y = striped(36, (70, 70, 3))
-    clf = quick(image_size=32, epochs=6, batch_size=8, max_time=200).fit(X, y)
+    clf = quick(image_size=32, epochs=6, batch_size=8, max_time=200).fit(X, y, sample_weight=2.0)
     assert clf.model_.architecture.name == "fast"
 
 
-def test_a_large_set_of_label_maps_is_sampled_and_not_shrunk(plan, tasks, monkeypatch):
-    X, y = regions(12, (64, 64))
+def test_a_large_set_of_label_maps_is_sampled_unless_its_size_is_given(plan, monkeypatch):
+    X, y = regions(12, (224, 224))
     y[7, :4, :4] = 3
-    monkeypatch.setattr(budget.Budget, "usual_flops", 36 * 32 * 32 * backbones.DINOV2_FLOPS_A_PIXEL)
-    setup, recipe = plan(labeller("dinov2", tile_size=32, image_size=32), (X, y))
-    line = statement.in_words(tasks[-1], setup, recipe)
-    assert "on 36 of 48 inputs of 32 × 32" in line and setup.inputs.spec.size == (32, 32)
-    assert (setup.train.targets[setup.train.rows].array() == 3).sum() == 16
+    each = 224 * 224 * backbones.DINOV2_FLOPS_A_PIXEL
+    monkeypatch.setattr(budget.Budget, "usual_flops", 11.5 * each)
+    with pytest.warns(UserWarning, match="trains on 11 of its 12 images"):
+        setup, _ = plan(labeller("dinov2", image_size="auto"), (X, y))
+    assert 7 in setup.train.rows and setup.inputs.spec.size == (224, 224)
+    assert len(plan(labeller("dinov2", image_size=224), (X, y))[0].train) == 12
+
+
+def test_a_warm_start_samples_tiles_by_its_own_budget(monkeypatch):
+    monkeypatch.setattr("fitvision._tasks.semantic.scale._MOST_WHOLE", 64)
+    monkeypatch.setattr("fitvision._tasks.semantic.scale._TILE", 128)
+    seen, data = [], regions(2, (256, 256))
+    note = [lambda run: seen.append(len(run.source.examples))]
+    segmenter = labeller("dinov2", image_size="auto", epochs=1, freeze=True, callbacks=note)
+    with monkeypatch.context() as patch, pytest.warns(UserWarning, match="on 1 of its 8"):
+        patch.setattr(budget.Budget, "usual_flops", 1)
+        segmenter.fit(*data)
+    segmenter.set_params(warm_start=True).fit(*data)
+    assert seen == [1, 8]
 
 
 def test_the_first_views_have_every_class_and_then_every_image():
-    maps = [LabelMap.of(np.array([[0, 1 + (image == 30)]])) for image in range(50)]
-    for seed in range(5):
-        order = in_order_of_need(maps, [4] * 50, None, seed)
-        assert sorted(order) == [*range(200)] and {120, 121, 122, 123} <= {*order[:16]}
-        assert len({*(order[: 16 + 46] // 4)}) == 50
-        order = in_order_of_need(maps, [4] * 50, np.arange(50) >= 2, seed)
-        assert sorted(order[:8]) == [*range(8)]  # true labels come before a teacher's
+    arrays = np.zeros((50, 1, 40), int)
+    arrays[:, 0, 0], arrays[30, 0, 25] = 1, 2
+    maps, windows = [*map(LabelMap.of, arrays)], [np.array([[x, 0, x + 1, 1] for x in range(40)])]
+    for seed in range(3):
+        order = in_order_of_need(maps, windows * 50, None, seed)
+        assert sorted(order) == [*range(2000)] and 30 * 40 + 25 in order[:17]
+        assert len({*(order[: 17 + 50] // 40)}) == 50
+        order = in_order_of_need(maps, windows * 50, np.arange(50) >= 2, seed)
+        assert {*order[: 17 + 80]} >= {*range(80)}  # true labels come before a teacher's
+
+
+def test_a_search_scores_a_fine_tuned_network_by_its_own_features():
+    estimator, (X, y) = case(Classifier, epochs=3, lr=0.05)
+    grid, options = {"freeze": [False, True]}, {"cv": 2, "scoring": "neg_log_loss", "refit": False}
+    plain, shared = (
+        search(estimator, grid, **options).fit(X, y).cv_results_["mean_test_score"]
+        for search in (GridSearchCV, StackedSearchCV)
+    )
+    np.testing.assert_allclose(shared, plain, rtol=0.05, atol=1e-6)
+
+
+def test_without_time_for_an_epoch_of_fine_tuning_the_head_is_kept(monkeypatch):
+    monkeypatch.setattr(probing, "seconds_a_sample", lambda *arguments: 10.0)
+    estimator, data = case(Classifier, freeze=2, epochs=3, max_time=100)
+    with pytest.warns(UserWarning, match="time to train only the head"):
+        assert estimator.fit(*data).n_iter_ == 2
+
+
+def test_a_constant_rate_is_lower_in_the_second_phase():
+    estimator, data = case(Classifier, freeze=2, epochs=3, lr=0.01, schedule=None)
+    assert [row["lr"] for row in estimator.fit(*data).history_] == [0.01, 0.01, 0.004]
 
 
 def test_a_limit_that_is_used_up_plans_no_first_phase(plan):

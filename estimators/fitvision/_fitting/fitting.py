@@ -35,7 +35,7 @@ from fitvision._inference.inputs import Columns
 from fitvision._inference.runner import Runner
 from fitvision._models import probing
 from fitvision._models.blueprints import Blueprint, Request
-from fitvision._models.families import family_of
+from fitvision._models.families import family_of, title_of
 from fitvision._tasks import recipes
 from fitvision._tasks.base import Task
 from fitvision._tasks.setup import Labelled, Setup, progress_bar
@@ -193,8 +193,11 @@ class Preparation:
             start = Fitted.from_attributes(job.task, attributes)
             _survey(given.samples, columns, folder, start.inputs.spec.reader)
         elif start is not None:
-            family_of(start.model).check_trainable()
-            start = replace(start, task=replace(start.task), model=copied(start.model))
+            family, name = family_of(start.model), title_of(start.model)
+            family.check_trainable()
+            most = most_inputs(family, name, start.inputs.spec.shape, settings, budget)
+            task = replace(start.task, most_inputs=most)
+            start = replace(start, task=task, model=copied(start.model))
         if start is not None:
             start.task.inspect(given, None, settings)
             return given, start, None
@@ -204,7 +207,8 @@ class Preparation:
         task.inspect(given, seen, settings)
         plan = NetworkPlan(task, settings, budget, columns, self._trials(given, seed).rival_wins)
         blueprint, inputs = plan.choose(Request(settings, seen, given.y, job.data.partial))
-        task.most_inputs = most_inputs(blueprint, budget)
+        name = str(blueprint.model)
+        task.most_inputs = most_inputs(blueprint.family, name, blueprint.shape, settings, budget)
         task.keep_classes(blueprint, given.y)
         later = nn.Identity()  # the network is built once the targets are known
         pretrained = blueprint.start is not None

@@ -33,6 +33,15 @@ def head_recipe(task: Task[nn.Module], setup: Setup[nn.Module], whole: Recipe) -
     return replace(whole, epochs=whole.head_epochs, augment=augment)
 
 
+def has_time_to_tune(task: Task[nn.Module], setup: Setup[nn.Module], recipe: Recipe) -> bool:
+    """Tell whether one epoch fits. Tuning on a few samples would undo what the head has learned."""
+    cost, n_held = task.cost(setup, recipe), len(setup.validation or ())
+    passes = (
+        min(cost.once, 1) + cost.each_epoch + cost.scoring_passes(1) * n_held / len(setup.train)
+    )
+    return setup.process_group.broadcast(setup.affordable_epochs(passes) >= 1)
+
+
 @dataclass(eq=False)
 class Phases(Callback):
     """Calls ``begin_tuning`` after the head's epochs. Each phase has a schedule of its own."""

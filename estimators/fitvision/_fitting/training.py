@@ -19,7 +19,7 @@ from fitvision._engine.loop import Run
 from fitvision._engine.optim import optimizers
 from fitvision._engine.optim.schedules import make_schedule, whole_run
 from fitvision._engine.quick_statistics import CompiledQuickStatistics, QuickStatistics
-from fitvision._fitting.head_first import Phases, head_alone, head_recipe
+from fitvision._fitting.head_first import Phases, has_time_to_tune, head_alone, head_recipe
 from fitvision._fitting.plan.statement import in_words
 from fitvision._fitting.records import Trained, TrainingRecord
 from fitvision._fitting.time_budget import TimeBudget
@@ -178,6 +178,10 @@ class Trainer:
         assert setup is not None
         if setup.validation is not None and held is not None:
             setup = replace(setup, validation=replace(setup.validation, rows=held.rows))
+        if not has_time_to_tune(self.task, setup, self.recipe):
+            warn("max_time leaves time to train only the head. Raise it to fine-tune as well.")
+            run.stop()
+            return
         setup.net.accumulates, reserved = run.accumulate > 1, run.clock.reserve
         self.model.eval()
         self.setup, self._tuning = self.task.prepare(replace(setup, views=None), self.recipe), None

@@ -160,7 +160,6 @@ class Task(BaseTask[Net]):
 
     lessons: Lessons | None = None  # if a teacher has labelled some of the samples
     most_inputs: int | None = learned()  # to train on, if the task samples a larger set
-    n_offered: int = 0  # the inputs of the training set, if the task may leave some out
 
     inherited: ClassVar[tuple[str, ...]] = ()  # the learned fields that a teacher sets, if it can
     score_name: ClassVar[str] = "score"  # what val_score is called where it is shown

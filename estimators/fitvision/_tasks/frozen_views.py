@@ -61,7 +61,7 @@ def _extractor(net: Runner[nn.Module], start: nn.Module) -> Callable[[Tensor], T
 
 
 def _shared_in_search(
-    setup: Setup[nn.Module], start: nn.Module, extract: Callable[[Tensor], Tensor]
+    setup: Setup[nn.Module], start: nn.Module, extract: Callable[[Tensor], Tensor], recipe: Recipe
 ) -> _OfRows | None:
     """Give the samples' plain features through the cache of a running search, if there is one."""
     search, model = current_search.get(), setup.net.model
@@ -74,7 +74,7 @@ def _shared_in_search(
     layers = repr((model.architecture.name, model.architecture.options)).encode()
     weights = hash_of([*parameters_before(model, start), *buffers], layers)
     backbone = weights, setup.net.runtime.precision
-    if start is model.head:
+    if start is model.head and not recipe.head_epochs:  # after which the body would change
         search.backbones[model.body] = backbone
 
     def features(images: Tensor, rows: np.ndarray) -> Tensor:
@@ -154,7 +154,7 @@ def with_cached_features(
     if not views:
         return setup
     spare = time_to_spare(setup, 0.05 if setup.regime == "head" else 0.5)
-    shared = _shared_in_search(setup, start, extract)
+    shared = _shared_in_search(setup, start, extract, recipe)
     if held is not None:
         held = _as_features(setup, held, extract, shared if held.store is train.store else None)
     augmented = [Augmentation(of_pixels)] * (views - 1)

@@ -54,7 +54,9 @@ def make_schedule(
     if callable(schedule):
         return _TorchScheduler(schedule)
     if schedule == "constant":
-        return None
+        if course is whole_run:
+            return None
+        schedule = {"name": "constant", "warm_up": 0}
     settings: Mapping[str, Any] = schedule if isinstance(schedule, Mapping) else {"name": schedule}
 
     def set_rate(run: Run) -> None:

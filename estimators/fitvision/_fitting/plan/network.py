@@ -12,6 +12,7 @@ from fitvision._fitting.plan.budget import Budget
 from fitvision._fitting.untrained import design
 from fitvision._inference.inputs import Columns, InputFormat
 from fitvision._models.blueprints import Blueprint, Request
+from fitvision._models.families import Family, Shape
 from fitvision._models.resolver import is_automatic
 from fitvision._parameters import Settings
 from fitvision._tasks.base import Task
@@ -66,7 +67,8 @@ class NetworkPlan:
         return min(max(math.sqrt(pixels), _LEAST_SIDE), most)
 
     def _flops_an_image(self, blueprint: Blueprint) -> float:
-        return _flops_an_input(blueprint) * self.task.inputs_an_image()
+        each = _flops_an_input(blueprint.family, str(blueprint.model), blueprint.shape)
+        return each * self.task.inputs_an_image()
 
     def _affords_trials(self, blueprint: Blueprint) -> bool:
         """Beside a teacher's labels, a trial would only tell which network copies them better."""
@@ -92,14 +94,20 @@ class NetworkPlan:
             return usual
 
 
-def _flops_an_input(blueprint: Blueprint) -> float:
-    each = blueprint.family.flops_a_pixel(str(blueprint.model)) or _LIGHT_NETWORK
-    return each * math.prod(blueprint.shape[1:])
+def _flops_an_input(family: Family, name: str, shape: Shape) -> float:
+    return (family.flops_a_pixel(name) or _LIGHT_NETWORK) * math.prod(shape[1:])
 
 
-def most_inputs(blueprint: Blueprint, budget: Budget) -> int:
-    """Count the inputs that a task should keep to, if it samples a large set."""
+def most_inputs(
+    family: Family, name: str, shape: Shape, settings: Settings, budget: Budget
+) -> int | None:
+    """Count the inputs that a task should keep to, if it samples a large set.
+
+    A user who sets the input's size has chosen what the whole set will cost.
+    """
+    if settings.image_size != "auto" or len(shape) != 3:
+        return None
     flops = budget.usual_flops
-    if budget.is_timed and len(blueprint.shape) == 3:
+    if budget.is_timed:
         flops = max(flops, _MAP_SHARE * budget.flops())
-    return max(int(flops / _flops_an_input(blueprint)), 1)
+    return max(int(flops / _flops_an_input(family, name, shape)), 1)

@@ -58,7 +58,6 @@ def in_words(task: Task[nn.Module], setup: Setup[nn.Module], recipe: Recipe) -> 
     size = "inputs of {} × {} pixels".format(*spec.size) if spec.is_image else "rows"
     most = "up to " if setup.settings.max_time or setup.settings.early_stopping else ""
     line = f"Training {_trained_part(setup, recipe)}{origin}{title_of(setup.net.model)}"
-    count = f"{n:,} of {task.n_offered:,}" if task.n_offered > n else f"{n:,}"
-    line += f" on {count} {size}, for {most}{recipe.epochs:,} epoch{'s' * (recipe.epochs != 1)}"
+    line += f" on {n:,} {size}, for {most}{recipe.epochs:,} epoch{'s' * (recipe.epochs != 1)}"
     line += f", in {_roughly(expected_seconds(task, setup, recipe))}"
     return f"{line}. Classes: {first_few(list(map(repr, classes)))}" if classes else line

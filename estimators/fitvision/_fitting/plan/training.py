@@ -96,10 +96,11 @@ def _unlimited_recipe(task: Task[nn.Module], setup: Setup[nn.Module]) -> Recipe:
 def _affords_tuning(task: Task[nn.Module], setup: Setup[nn.Module]) -> bool:
     """Tell whether "auto" should go on to the last stages, once the head is trained.
 
-    Not if the user chose augmentations or an optimizer factory: those may suit only a head.
+    Not if the user chose augmentations, or code that sets the rates: those may suit only a head.
     """
     settings = setup.settings
-    is_open = settings.freeze == "auto" == settings.augment and not callable(settings.optimizer)
+    is_open = settings.freeze == "auto" == settings.augment
+    is_open &= not (callable(settings.optimizer) or callable(settings.schedule))
     suits = _starts_with_head(setup) and setup.regime == "head" and may_grow(settings)
     if not (is_open and suits and len(setup.train) >= task.fewest_to_tune):
         return False

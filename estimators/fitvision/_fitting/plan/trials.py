@@ -18,6 +18,7 @@ import torch
 from fitvision._engine.bars import announce
 from fitvision._fitting.records import FitData, Job
 from fitvision._fitting.training import Trainer
+from fitvision._tasks.targets import as_weights
 from fitvision._tasks.unlabelled import rows_of, sliceable, targets_of
 from fitvision._utils.hashing import derive
 
@@ -70,9 +71,9 @@ class Trials:
         data, (n_trained, n_scored) = self.job.data, sizes(self.n_samples)
         order = np.random.default_rng(derive(self.seed, "trials")).permutation(self.n_samples)
         rows = np.sort(order[: n_trained + n_scored])
-        y, weights = targets_of(data.y, rows), data.sample_weight
+        y, weights = targets_of(data.y, rows), as_weights(data.sample_weight, self.n_samples)
         part = FitData(
-            rows_of(sliceable(data.X), rows), y, None if weights is None else rows_of(weights, rows)
+            rows_of(sliceable(data.X), rows), y, None if weights is None else weights[rows]
         )
         settings = replace(
             self.job.settings,

@@ -35,7 +35,7 @@ from fitvision._tasks.semantic.export import LabelMapPipeline
 from fitvision._tasks.semantic.head import SemanticHead
 from fitvision._tasks.semantic.losses import pixel_losses
 from fitvision._tasks.semantic.prediction import bands_of
-from fitvision._tasks.semantic.sampling import in_order_of_need
+from fitvision._tasks.semantic.sampling import in_order_of_need, warn_of_sample
 from fitvision._tasks.semantic.scale import MapScale
 from fitvision._tasks.semantic.targets import MaskLabels, as_answer, as_mask, checked_masks
 from fitvision._tasks.setup import HeldOut, Labelled, Setup
@@ -122,16 +122,20 @@ class SemanticSegmentation(MaskLabels, MapScale, Task[nn.Module]):
             given.samples, spec, sizes, rows, name_of=lambda _: "An image", training=training
         )
         maps, seed = self.numbered(masks, None), derive(loader.seed, "sampled")
-        order = in_order_of_need(maps, [*map(len, plans)], whole.taught_among(whole.rows), seed)
-        most = self.most_inputs and (self.most_inputs if training else -(-self.most_inputs // 2))
-        if training:
-            self.n_offered = len(order)
+        windows = [views.windows for views in plans]
+        order = in_order_of_need(maps, windows, whole.taught_among(whole.rows), seed)
+        most = None if self.given_tile() else self.most_inputs
+        most = most and (most if training else -(-most // 2))
         if not self.is_cut(plans):
-            kept = order[whole.targets[whole.rows].has_labels()[order]][:most]
-            return replace(whole, rows=whole.rows[np.sort(kept)])
+            labelled = order[whole.targets[whole.rows].has_labels()[order]]
+            if most and len(labelled) > most:
+                warn_of_sample(most, len(labelled), training=training)
+            return replace(whole, rows=whole.rows[np.sort(labelled[:most])])
         table = MapTable.of_views(maps, plans, spec, order.tolist(), most, training=training)
         if not len(table.rows):
             return replace(whole, rows=table.rows)
+        if len(order) > len(table.rows) == most:
+            warn_of_sample(most, len(order), training=training)
         crops = crops_of(given.samples, spec, rows, plans)[table.rows]
         loaded = loader.load(crops, "X" if training else "X_val", whole=not training)
         targets = MapTable(table.maps, np.arange(len(crops)))
@@ -187,7 +191,7 @@ class SemanticSegmentation(MaskLabels, MapScale, Task[nn.Module]):
     def _losses(self, logits: Tensor, targets: Tensor) -> dict[str, Tensor]:
         return pixel_losses(logits, targets, sent_like(logits, self.class_weights))
 
-    def losses(self, net: Runner[nn.Module], batch: Batch[Tensor]) -> dict[str, Tensor]:
+    def losses(self, net: Runner, batch: Batch[Tensor]) -> dict[str, Tensor]:
         x, features = batch.inputs, batch.features
         if self.dropout:
             features = [self._dropped(m) for m in features or net.run(net.model.features, x)]
