@@ -225,7 +225,7 @@ def small_trials(monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("lead", "winner"), [(0.2, "fast"), (-0.005, "fast"), (-0.2, "dinov2")])
+@pytest.mark.parametrize(("lead", "winner"), [(0.01, "fast"), (-0.01, "dinov2")])
 def test_auto_takes_the_network_that_does_better_in_a_trial(
     lead, winner, small_trials, monkeypatch, tmp_path
 ):

@@ -6,7 +6,6 @@ judged by its first steps.
 
 from __future__ import annotations
 
-import math
 import warnings
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -23,9 +22,8 @@ from fitvision._tasks.unlabelled import rows_of, sliceable, targets_of
 from fitvision._utils.hashing import derive
 
 SHARE = 0.08  # of the time, for each trial
-FEWEST = 400  # samples; on fewer, DINOv2 has always been as good, and a trial could not tell
+FEWEST = 400  # samples; on fewer, a trial would take much of the set, and could hardly tell
 _LEAST_TRAINED, _LEAST_SCORED, _MOST_SCORED = 100, 100, 300
-_CATCHING_UP = 0.01  # what a fine-tuned network gains on a frozen one, as the samples double
 
 
 def sizes(n_samples: int) -> tuple[int, int]:
@@ -46,7 +44,7 @@ class Trials:
     verbose: bool
 
     def rival_wins(self, rival: str, default: str) -> bool:
-        """Tell whether this fine-tuned network promises more than the default does."""
+        """Tell whether the rival scores higher than the default does."""
         n_trained = sizes(self.n_samples)[0]
         announce(f"Trying {default!r} and {rival!r} on {n_trained:,} images", self.verbose)
         try:
@@ -55,7 +53,7 @@ class Trials:
         except (ValueError, OSError):  # the part may not suit, and fit reports a fault of the whole
             return False
         announce(f"Their {self.job.task.score_name} is {ours:.3f} and {theirs:.3f}", self.verbose)
-        return theirs + _CATCHING_UP * math.log2(self.n_samples / n_trained) > ours
+        return theirs > ours
 
     def _score(self, model: str) -> float:
         with self.prepared(self._job(model)) as trainer:
