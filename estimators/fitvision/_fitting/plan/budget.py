@@ -20,7 +20,7 @@ from fitvision._engine.distributed.process_group import ProcessGroup
 from fitvision._utils.devices import capabilities
 
 # What a backbone may cost without a time limit: in all, or for each image of a large set.
-_USUAL_FLOPS, _USUAL_FLOPS_AN_IMAGE = 20e12, 5e9
+_USUAL_FLOPS, _USUAL_FLOPS_AN_IMAGE = 25e12, 5e9
 _GPU_FACTOR = 50
 
 
