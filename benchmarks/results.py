@@ -87,7 +87,7 @@ def draw_chart(file: Path) -> None:
             point = mean(_runs(row[x])), mean(_runs(row[y]))
             ax.plot(*point, "o", color="#0072b2")
             ax.annotate(row["side"], point, (0, -14), textcoords="offset points", ha="center")
-    ax.set(xscale="log", xlim=(8, 1500), ylim=(0.2, 0.75), title=workload, ylabel=y)
+    ax.set(xscale="log", xlim=(8, 1500), ylim=(0.2, 0.78), title=workload, ylabel=y)
     ax.set_xlabel("milliseconds an image, on one core")
     ax.xaxis.set_major_formatter("{x:g}")
     ax.grid(alpha=0.3)
@@ -108,7 +108,8 @@ def draw_time_chart(file: Path) -> None:
         ax.set(xscale="log", title=workload.removesuffix(", by time"), ylabel=score)
         ax.set_xlabel("seconds to fit, on one core")
         ax.set_xticks([30, 100, 300, 1000], ["30", "100", "300", "1,000"])
-        ax.margins(0.1, 0.25)
+        ax.minorticks_off()
+        ax.set(xlim=(20, 1200), ylim=(0.6, 0.9))
         ax.grid(alpha=0.3)
     figure.savefig(file, dpi=110)
 
