@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections import Counter
 from collections.abc import Callable
@@ -40,11 +41,15 @@ def copies(part: Part, others: Part) -> np.ndarray:
     on_both_sides = set(map(sizes.get, part.paths)) & set(map(sizes.get, others.paths))
     all_on_disk = len(part.paths) + len(others.paths) == len(part.X) + len(others.X)
 
+    @functools.cache
+    def of_path(path: str) -> str:
+        is_alone = all_on_disk and sizes.get(path) not in on_both_sides
+        return path if is_alone else content_hash(path) or path
+
     def content(sample: object) -> object:
-        if not is_file(sample):
-            return sample
-        is_alone = all_on_disk and sizes.get(str(sample)) not in on_both_sides
-        return str(sample) if is_alone else content_hash(sample) or str(sample)
+        if is_path(sample):
+            return of_path(str(sample))
+        return (content_hash(sample) or str(sample)) if is_file(sample) else sample
 
     samples = (np.asarray(content(x)) for x in (*others.X, *part.X))
     return first_of_equals(samples)[len(others.X) :] < len(others.X)

@@ -21,10 +21,10 @@ DINOV2_BASE = "vit_base_patch14_dinov2.lvd142m"
 RESNET18 = "resnet18.a1_in1k"
 DINOV2_PATCH = 14  # pixels
 DINOV2_FLOPS_A_PIXEL = 245e3
-DINOV2_COPIES = {
+DINOV2_COPIES = {  # its authors' own
     DINOV2: "facebook/dinov2-small",
     DINOV2_BASE: "facebook/dinov2-base",
-}  # its authors'
+}
 
 
 class WeightsUnavailableError(OSError):

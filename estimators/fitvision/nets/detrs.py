@@ -169,10 +169,7 @@ class QueryNet(ObjectNet, ABC):
         if noisy is not None and size != x.shape[2:]:
             shares = [size[1] / x.shape[3], size[0] / x.shape[2]] * 2
             noisy = noisy._replace(boxes=noisy.boxes * sent_like(x, shares))
-        with (
-            trainable_sampling(x.device),
-            self._with_queries(noisy),
-        ):  # deformable attention samples
+        with trainable_sampling(x.device), self._with_queries(noisy):
             outputs, kind = self.body(x), x.device.type
         # In bfloat16, a coordinate of a 640-pixel input would have steps of over 2 pixels.
         with (

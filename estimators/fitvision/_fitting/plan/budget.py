@@ -48,9 +48,7 @@ class Budget:
         return on_cpu * (_GPU_FACTOR if self.on_gpu else 1)
 
     def flops(self) -> float:
-        """Give the operations that there is time for, once the images are read."""
-        if not self.is_timed:
-            return math.inf
+        """Give the operations that a time limit leaves, once the images are read."""
         speed, reading = self._measured
         left = max(self.clock.remaining(), 0)
         seconds = max(left - reading, left / 2)  # reading stops when half is gone
