@@ -102,6 +102,9 @@ def test_rounds_learn_only_from_reviewed_images_and_never_from_those_that_score(
     assert "on 2 images that had no draft" in said and "Change" not in said
     assert len(load_dataset("photos")[0]) == 6
     assert len(load_dataset("photos", drafts="accept")[0]) == 10  # and not the blank sheets
+    X, y = load_dataset("photos", unlabelled="keep")
+    assert sorted(Path(image).name for image in X) == sorted(truth)  # each photo once
+    assert {Path(image).parent.name for image in X[6:]} == {"photos"} and None not in y[:6].tolist()
     first = load("photos/rounds/model")
     run("--accept", "rounds/2")
     said = run(*FEW)

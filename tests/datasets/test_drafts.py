@@ -221,3 +221,36 @@ def test_in_label_studio_submitting_accepts_and_copying_predictions_does_not(X):
     assert stems("tasks.json") == ["0"]
     Path(".tasks.json.drafts.fitvision").unlink()
     assert stems("tasks.json") == ["0"]
+
+
+@pytest.mark.parametrize("option", ["keep", "background"])
+@pytest.mark.parametrize("format", WRITERS)
+def test_an_unlabelled_copy_of_a_labelled_image_is_left_out(X, format, option):
+    y = [true(predicted("boxes", row)) for row in range(2)]
+    getattr(datasets, f"write_{format}")(X[:2], y, path := WRITERS[format])
+    first = Path(load_dataset(path)[0][0])
+    for name, source in {"copy": first, "new": X[2], "new again": X[2]}.items():
+        shutil.copy(source, first.with_stem(name))
+    with pytest.warns(UserWarning, match="unlabelled copies of other images.*copy.png"):
+        images, _ = load_dataset(path, unlabelled=option)
+    assert sorted(Path(image).read_bytes() for image in images) == sorted(
+        Path(image).read_bytes() for image in X
+    )
+
+
+def test_a_copy_without_a_yolo_label_file_is_no_background_by_default(tmp_path):
+    images, y = datasets.make_shapes(6, 32, random_state=0)
+    X = [tmp_path / f"{row}.png" for row in range(6)]
+    for pixels, file in zip(images, X, strict=True):
+        Image.fromarray(pixels).save(file)
+    write_yolo(X, y, tmp_path / "set")
+    first = Path(load_dataset(tmp_path / "set")[0][0])
+    shutil.copy(first, first.with_stem("0 - Copy"))
+    assert stems(tmp_path / "set") == list("012345")
+
+
+def test_backgrounds_are_not_advised_for_images_that_the_option_would_not_keep(X):
+    datasets.write_labelme(X[:2], [true(predicted("boxes", row)) for row in range(2)], "set/done")
+    shutil.copy(X[2], "set/later.png")
+    with pytest.warns(UserWarning, match=r"that no label names \(1\)"):
+        load_dataset("set")

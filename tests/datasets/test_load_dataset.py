@@ -128,7 +128,7 @@ def test_a_split_keeps_its_own_name_beside_one_of_the_same_meaning(tmp_path):
 
 def test_stray_files_do_not_join_a_yolo_set(tmp_path):
     exports.yolo(tmp_path, n=4)
-    image(tmp_path / "images/blank.png")
+    image(tmp_path / "images/blank.png", seed=10)
     write(tmp_path / "runs/predict/labels/blank.txt", "1 0.5 0.5 0.5 0.5")
     image(tmp_path / "previews/a.png")
     assert list(map(len, noted("previews", tmp_path)[1])) == [0, 2, 2, 2, 2]

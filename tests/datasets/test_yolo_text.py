@@ -184,7 +184,8 @@ def test_only_a_few_missing_label_files_are_backgrounds(described, loader, tmp_p
 def with_unopened_images(export, root, count):
     """Export two labelled images, and others in which nothing was drawn."""
     file = export(root, attributes={"occluded": False}) if export is exports.coco else export(root)
-    names = [image(next(root.rglob("p0.png")).with_name(f"q{i}.png")).name for i in range(count)]
+    folder = next(root.rglob("p0.png")).parent
+    names = [image(folder / f"q{i}.png", seed=10 + i).name for i in range(count)]
     if export is exports.cvat:
         entries = "".join(f'<image name="{name}" width="64" height="48"/>' for name in names)
         return write(file, file.read_text().replace("</annotations>", f"{entries}</annotations>"))

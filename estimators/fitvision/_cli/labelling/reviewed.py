@@ -12,6 +12,7 @@ from fitvision._cli.terminal import say
 from fitvision._runs import hold_out
 from fitvision._utils.notes import Notes
 from fitvision.datasets.formats import tags
+from fitvision.datasets.formats.copies import COPIES
 from fitvision.datasets.formats.drafts import TAGS, UNTOUCHED
 from fitvision.datasets.formats.layout import NOT_YET, Layout
 from fitvision.datasets.formats.parts import EmptySplitError, Part
@@ -21,7 +22,13 @@ from fitvision.structures.instances import as_instances
 from fitvision.structures.tags import named
 
 _SCORED_SPLITS = ("val", "test")
-_EXPECTED = (UNTOUCHED, NOT_YET, "Left out images that no label", "Left out images without labels")
+_EXPECTED = (
+    UNTOUCHED,
+    NOT_YET,
+    COPIES,
+    "Left out images that no label",
+    "Left out images without labels",
+)
 
 
 @dataclass(frozen=True)

@@ -23,6 +23,7 @@ from fitvision._utils.messages import first_few
 from fitvision._utils.notes import Notes
 from fitvision._utils.text import EncodingError
 from fitvision.datasets.formats import geometry, oriented
+from fitvision.datasets.formats.copies import COPIES, copies_among
 from fitvision.datasets.formats.layout import NO_IMAGE, NO_LABELS
 from fitvision.datasets.formats.parts import EmptySplitError, Part, Source
 from fitvision.structures import Instances, masks
@@ -257,6 +258,13 @@ class Collector:
             one.box = np.array([min(x1, x2), min(y1, y2), max(x1, x2), max(y1, y2)])
         return one
 
+    def _leave_out_copies(self) -> None:
+        files = [(i.item, i.is_labelled) for i in self._images if isinstance(i.item, str)]
+        labelled = {path for path, is_labelled in files if is_labelled}
+        copies = copies_among({path for path, _ in files} - labelled, labelled)
+        self.notes.add(COPIES, *sorted(copies))
+        self._images = [i for i in self._images if not (is_path(i.item) and i.item in copies)]
+
     def _leave_out_unlabelled(self) -> None:
         """Training on an image that nobody labelled would teach that its objects are background."""
         if self._unlabelled == "skip":
@@ -289,6 +297,7 @@ class Collector:
             )
         what = "Swapped the corners of boxes that ended before they began"
         self.notes.add(what, *self._backwards)
+        self._leave_out_copies()
         self._leave_out_unlabelled()
         every = [one for image in self._images for one in image.annotations]
         given = {k for k, v in _OPTIONAL.items() if any(getattr(a, v) is not None for a in every)}

@@ -18,6 +18,7 @@ from fitvision._utils.messages import first_few, unknown
 from fitvision._utils.notes import Notes
 from fitvision.datasets.files.names import ALL, OTHER, split_named, stem_of
 from fitvision.datasets.formats import last_check, oriented
+from fitvision.datasets.formats.copies import COPIES, copies_among
 from fitvision.datasets.formats.draft_check import without_drafts
 from fitvision.datasets.formats.drafts import UNTOUCHED
 from fitvision.datasets.formats.parts import Part, Source
@@ -153,21 +154,34 @@ class Layout:
         if self.format == "folders":
             bare = np.isin(np.char.lower(part.y.astype(str)), _UNLABELLED_CLASSES)
             part, images = part[~bare], [*images, *part.X[bare]]
-        return replace(part, unlabelled=sorted(images))
+        return replace(part, unlabelled=self._without_copies(sorted(set(images)), part.notes))
+
+    def _without_copies(self, images: list[str], notes: Notes) -> list[str]:
+        """Leave out the unlabelled images that any split has already, under another name."""
+        if not images:  # which spares reading the other splits
+            return images
+        parts = filter(None, map(self.readable, self.splits))
+        labelled = {path for part in parts for path in part.paths}.difference(images)
+        copies = copies_among(images, labelled)
+        notes.add(COPIES, *sorted(copies))
+        return [image for image in images if image not in copies]
 
     def _with_unlabelled(self, part: Part, name: str, unused: list[str]) -> Part:
         """Note the images that no label names, or add them to objects as background."""
-        what = _UNNAMED
-        if not part.holds_objects or self.source.options.unlabelled != "background":
-            advice = "; unlabelled='background' keeps them as images without objects"
-            part.notes.add(what + advice if part.holds_objects else what, *unused)
-            return part
         folders, split_of = set(map(os.path.dirname, part.paths)), self.source.image_tree.split_of
-        X, y = list(part.X), list(part.y)
+        takes_backgrounds, beside = part.holds_objects, []
         for image in unused:
-            if os.path.dirname(image) not in folders or (split_of(image) or self.splits[0]) != name:
-                part.notes.add(what, image)
-                continue
+            is_here = (split_of(image) or self.splits[0]) == name
+            if takes_backgrounds and is_here and os.path.dirname(image) in folders:
+                beside.append(image)
+            else:
+                part.notes.add(_UNNAMED, image)
+        if not takes_backgrounds or self.source.options.unlabelled != "background":
+            advice = "; unlabelled='background' keeps them as images without objects"
+            part.notes.add(_UNNAMED + advice, *beside)
+            return part
+        X, y = list(part.X), list(part.y)
+        for image in self._without_copies(beside, part.notes):
             nothing = part.y[0][:0]
             nothing.georeference = None  # which was the other image's
             try:
