@@ -21,9 +21,10 @@ from fitvision._data.images.samples import as_samples
 from fitvision._engine.distributed import launching
 from fitvision._engine.distributed.rendezvous import Machines
 from fitvision._estimators.base import Estimator, new_task
-from fitvision._estimators.trainable import DETACHED, Trainable
+from fitvision._estimators.trainable import Trainable
 from fitvision._loading import load
 from fitvision._models.resolver import is_file
+from fitvision._parameters.settings import DETACHED
 from fitvision._registry import IMAGE_LABELS, OBJECT_LABELS, TASKS, task_of
 from fitvision._runs import trained_on
 from fitvision._utils.csv_writing import write_history

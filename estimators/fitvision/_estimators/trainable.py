@@ -17,15 +17,12 @@ from fitvision._estimators.docstrings import filled
 from fitvision._fitting.fitting import fit
 from fitvision._fitting.records import FitData, Job
 from fitvision._parameters import Settings, settings_of
+from fitvision._parameters.settings import DETACHED
 from fitvision._tasks.base import Task
 from fitvision._tasks.unlabelled import only_labelled, unlabelled_rows
 from fitvision._utils.wrappers import unwrapped
 
 TrainedTask = TypeVar("TrainedTask", bound=Task[Any], default=Task[Any], covariant=True)
-
-
-# Parameters for when a front end's run is over, so that a clone writes nothing into its folder.
-DETACHED: dict[str, object] = {"callbacks": None, "checkpoint_dir": None, "resume": False}
 
 
 @dataclass(eq=False, repr=False, kw_only=True)

@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Real
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -60,6 +60,9 @@ _DEVICES = Kind(
 )
 _AUGMENTATIONS = instance("'auto', a name or a list of names", str, list, tuple, dict)
 _CALLBACKS = Kind("callbacks", lambda value: not isinstance(value, str | Real | Mapping))
+
+# With these, a clone or a trial leaves the folder and the callbacks of the original run alone.
+DETACHED: dict[str, Any] = {"callbacks": None, "checkpoint_dir": None, "resume": False}
 
 
 @dataclass(eq=False, repr=False)

@@ -159,6 +159,7 @@ class Task(BaseTask[Net]):
     """
 
     lessons: Lessons | None = None  # if a teacher has labelled some of the samples
+    inputs_an_image: float = 1.0  # of the network, for each training image, as plan chose them
     most_inputs: int | None = learned()  # to train on, if the task samples a larger set
 
     inherited: ClassVar[tuple[str, ...]] = ()  # the learned fields that a teacher sets, if it can
@@ -167,10 +168,6 @@ class Task(BaseTask[Net]):
     quick_statistics: ClassVar[bool] = False  # new BatchNorm layers always get a head start
     validates_final_weights: ClassVar[bool] = False  # in finish, unless they were the last scored
     fewest_to_tune: ClassVar[int] = 50  # inputs; on fewer, "auto" leaves DINOv2 frozen
-
-    def inputs_an_image(self) -> float:
-        """Give the network's inputs for each training image, as :meth:`plan` has chosen them."""
-        return 1.0
 
     def keep_classes(self, blueprint: Blueprint, y: np.ndarray) -> None:
         """Add to those of y any classes of the starting weights that should stay."""

@@ -43,7 +43,7 @@ class TilePlanner(TileParameters, ABC):
 
     tile_size_: Size | None = learned()
     tile_overlap_: int | None = learned()
-    tiles_an_image: float = 1.0  # roughly, for a new network's training images
+    inputs_an_image: float = 1.0  # roughly, for a new network's training images
 
     square_tiles: ClassVar[bool] = True  # for a single number; else shaped like the input
 
@@ -81,7 +81,7 @@ class TilePlanner(TileParameters, ABC):
 
     def expect_tiles(self, image: Sequence[int], tile: Sequence[int] | None) -> None:
         """Note how many tiles the typical ``image`` has."""
-        self.tiles_an_image = max(math.prod(image) / math.prod(tile or image), 1)
+        self.inputs_an_image = max(math.prod(image) / math.prod(tile or image), 1)
 
     def tiling(self, tile: Size) -> Tiling:
         """Resolve ``tile_overlap``, and check it."""

@@ -18,6 +18,7 @@ from fitvision._utils.documents import Json
 from fitvision._utils.seeds import PrivateGenerator
 from fitvision.nets import detr_configs
 from fitvision.nets.built_in import Architecture
+from fitvision.nets.noisy_queries import NoisyQueries, with_noisy_queries
 from fitvision.nets.object_nets import ObjectNet
 
 if TYPE_CHECKING:
@@ -27,20 +28,6 @@ if TYPE_CHECKING:
 Size = tuple[int, ...]
 # Each decoder layer gets heads of its own, and nothing is fixed to one input size.
 _CHANGES = {"tie_word_embeddings": False, "anchor_image_size": None, "num_denoising": 0}
-
-
-class NoisyQueries(NamedTuple):
-    """(N, queries, …) starts for denoising. ``boxes`` are centres and sides, from 0 to 1.
-
-    Those that are not ``real`` are padding. Each sees only its own of the (queries,) ``groups``.
-    ``matches`` is (3, n): the image, the query and the object of those that must find one.
-    """
-
-    labels: Tensor
-    boxes: Tensor
-    real: Tensor
-    groups: Tensor
-    matches: Tensor
 
 
 class QueryOutputs(NamedTuple):
@@ -275,7 +262,7 @@ class RtDetr(QueryNet):
         # A class's row stands for it, so that training adds no weights to the network.
         rows = self.body.enc_score_head.weight.detach()[noisy.labels]
         content = nn.functional.layer_norm(rows, rows.shape[2:]) * noisy.real[..., None]
-        hook = functools.partial(_with_noisy_queries, content, noisy)
+        hook = functools.partial(with_noisy_queries, content, noisy)
         return self.body.decoder.register_forward_pre_hook(hook, with_kwargs=True)
 
     def _denoised(self, outputs: ModelOutput) -> QueryOutputs:
@@ -299,26 +286,6 @@ class RtDetr(QueryNet):
         config = self.body.config
         cells = sum(math.prod(size) // stride**2 for stride in config.feat_strides)
         _check_cells(cells, config.num_queries, size)
-
-
-def _with_noisy_queries(
-    content: Tensor,
-    noisy: NoisyQueries,
-    decoder: nn.Module,
-    args: object,
-    kwargs: dict[str, Tensor],
-) -> tuple[object, dict[str, Tensor]]:
-    """Add them to a decoder's arguments. No other query may see them, as they show the truth."""
-    own, anchors = kwargs["inputs_embeds"], kwargs["reference_points"]
-    groups = nn.functional.pad(noisy.groups, (own.shape[1], 0), value=-1)
-    is_hidden = (groups != groups[:, None]) & (groups >= 0)
-    mask = own.new_zeros(is_hidden.shape).masked_fill(is_hidden, -torch.inf)
-    return args, {
-        **kwargs,
-        "inputs_embeds": torch.cat([own, content.to(own.dtype)], 1),
-        "reference_points": torch.cat([anchors, noisy.boxes.logit(1e-4).to(anchors.dtype)], 1),
-        "encoder_attention_mask": mask,
-    }
 
 
 class RfDetr(QueryNet):

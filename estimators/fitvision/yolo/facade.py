@@ -13,9 +13,10 @@ from fitvision._data.images import streams
 from fitvision._data.images.kinds import is_path
 from fitvision._engine.runtime import Runtime
 from fitvision._estimators.base import parts_of
-from fitvision._estimators.trainable import DETACHED, Trainable
+from fitvision._estimators.trainable import Trainable
 from fitvision._inference.runner import Traced
 from fitvision._parameters import PathLike
+from fitvision._parameters.settings import DETACHED
 from fitvision._registry import TASKS, YOLO_TASKS
 from fitvision._runs.hold_out import BY_CLASS
 from fitvision._tasks.objects.scoring import SCORING_CONF

@@ -11,9 +11,10 @@ from pathlib import Path
 
 from fitvision._engine.loop import Run
 from fitvision._estimators.base import adopt, new_task
-from fitvision._estimators.trainable import DETACHED, Trainable, job_of
+from fitvision._estimators.trainable import Trainable, job_of
 from fitvision._fitting import fitting
 from fitvision._fitting.records import FitData
+from fitvision._parameters.settings import DETACHED
 from fitvision._registry import TASKS
 from fitvision._runs.hold_out import BY_CONTENT, IN_GROUPS
 from fitvision._utils.documents import write_yaml

@@ -68,7 +68,7 @@ class NetworkPlan:
 
     def _flops_an_image(self, blueprint: Blueprint) -> float:
         each = _flops_an_input(blueprint.family, str(blueprint.model), blueprint.shape)
-        return each * self.task.inputs_an_image()
+        return each * self.task.inputs_an_image
 
     def _affords_trials(self, blueprint: Blueprint) -> bool:
         """Beside a teacher's labels, a trial would only tell which network copies them better."""

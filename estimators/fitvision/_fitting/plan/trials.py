@@ -17,6 +17,7 @@ import torch
 from fitvision._engine.bars import announce
 from fitvision._fitting.records import FitData, Job
 from fitvision._fitting.training import Trainer
+from fitvision._parameters.settings import DETACHED
 from fitvision._tasks.targets import as_weights
 from fitvision._tasks.unlabelled import rows_of, sliceable, targets_of
 from fitvision._utils.hashing import derive
@@ -80,9 +81,7 @@ class Trials:
             validation_fraction=n_scored / len(rows),
             random_state=self.seed,
             early_stopping=False,
-            callbacks=None,
-            checkpoint_dir=None,
-            resume=False,
             verbose=0,
+            **DETACHED,
         )
         return replace(self.job, data=part, settings=settings)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from fitvision._utils.devices import send
-from fitvision.nets.detrs import NoisyQueries
+from fitvision.nets.noisy_queries import NoisyQueries
 from fitvision.structures import Batch
 from fitvision.structures.objects import Objects
 

@@ -14,7 +14,8 @@ from fitvision._models.detection.coders import ObjectCoder, annotated_at
 from fitvision._models.detection.denoising import noisy_queries
 from fitvision._models.detection.postprocessing import PostProcessor
 from fitvision._utils.devices import send, sent_like
-from fitvision.nets.detrs import NoisyQueries, QueryNet, QueryOutputs
+from fitvision.nets.detrs import QueryNet, QueryOutputs
+from fitvision.nets.noisy_queries import NoisyQueries
 from fitvision.structures import Batch
 from fitvision.structures.objects import Objects
 

@@ -88,9 +88,6 @@ class Detection(ObjectScorer, Task[ObjectNet]):
     def plan(self, request: Request) -> None:
         self.choose_tiles(request)
 
-    def inputs_an_image(self) -> float:
-        return self.tiles_an_image
-
     def keep_classes(self, blueprint: Blueprint, y: np.ndarray) -> None:
         """They stay if y says which classes were looked for. Otherwise it shows them as absent."""
         known = objects_known_to(blueprint)

@@ -92,9 +92,6 @@ class SemanticSegmentation(MaskLabels, MapScale, Task[nn.Module]):
             weights = class_weights(self.class_weight, self.names, totals, ())
             self.class_weights = tuple(weights.tolist())
 
-    def inputs_an_image(self) -> float:
-        return self.tiles_an_image
-
     def split(
         self, y: np.ndarray, rows: np.ndarray, fraction: float, seed: int
     ) -> tuple[np.ndarray, np.ndarray]:
