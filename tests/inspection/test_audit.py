@@ -8,7 +8,7 @@ from sklearn.neighbors import KNeighborsClassifier, NearestNeighbors
 from sklearn.svm import SVC
 from torch import nn
 
-from fitvision import Embedder
+from fitvision import Detector, Embedder, Instances
 from fitvision.datasets import load_image_folder, make_shapes
 from fitvision.inspection import audit
 from fitvision.nets import backbones
@@ -130,6 +130,18 @@ def test_images_with_missing_or_mislabelled_boxes_are_ranked_first(tmp_path):
     assert {3, 8} <= set(found.label_errors[:8]) and not (tmp_path / "run").exists()
     suggested = found.suggested_labels[found.label_errors.tolist().index(3)]
     assert np.abs(suggested.boxes[0] - lost.boxes).max(1).min() < 5
+
+
+def test_the_threshold_for_counting_does_not_hide_a_likely_object(monkeypatch):
+    def predict(self, X):
+        found = Instances([[1, 1, 9, 9]], ["unseen"], scores=[0.5])
+        return [found[found.scores > (self.conf_ if self.conf == "auto" else self.conf)] for _ in X]
+
+    monkeypatch.setattr(Detector, "predict", predict)
+    monkeypatch.setattr(Detector, "conf_", 0.7, raising=False)
+    X, y = make_shapes(4, 32, random_state=0)
+    found = audit(X, y, estimator=finder(epochs=1, conf="auto"), cv=2, random_state=0)
+    assert sorted(found.label_errors) == [0, 1, 2, 3]
 
 
 @pytest.mark.filterwarnings("ignore:The groups parameter")

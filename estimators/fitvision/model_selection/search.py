@@ -30,10 +30,10 @@ class StackedSearchCV(GridSearchCV):
 
     Ordinary fits are left for a Pipeline, the other estimators and a Dataset without y; for
     ``max_time``, ``callbacks``, ``checkpoint_dir``, ``accumulate``, ``compile``, float16, L-BFGS
-    and several devices; for a module that has dropout, changes its own attributes or cannot run
-    under ``torch.vmap``; and for networks too large to gain. ``n_jobs`` applies only if the
-    parameters rule out stacking for every candidate. With ``random_state=None``, the candidates of
-    a fold share one seed.
+    and several devices; for fine-tuning in two phases; for a module that has dropout, changes its
+    own attributes or cannot run under ``torch.vmap``; and for networks too large to gain.
+    ``n_jobs`` applies only if the parameters rule out stacking for every candidate. With
+    ``random_state=None``, the candidates of a fold share one seed.
 
     Attributes
     ----------

@@ -6,6 +6,7 @@ import numpy as np
 from sklearn.base import BaseEstimator
 
 from fitvision._tasks.evaluator import LabelCheck
+from fitvision._tasks.lessons import with_settings
 from fitvision._tasks.outcomes import Suspicions
 from fitvision.metrics.matching import same_labels
 from fitvision.metrics.pairs import compared
@@ -38,6 +39,8 @@ def _evidence(truth: Instances, predicted: Instances) -> np.ndarray:
 
 def _suspicions(model: BaseEstimator, X: Inputs, y: np.ndarray) -> Suspicions:
     """An image is suspect if it has a confident prediction with no true object of that class."""
+    if getattr(model, "conf", None) == "auto":  # which is for counting, and may hide the likely
+        model = with_settings(model, conf=min(model.conf_, _LIKELY))
     scores, suggested = np.zeros(len(y)), np.empty(len(y), object)
     for row, (truth, predicted) in enumerate(zip(y, model.predict(X), strict=True)):
         predicted = predicted[were_annotated(truth, predicted.labels.tolist())]
