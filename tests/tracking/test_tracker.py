@@ -1,3 +1,4 @@
+import itertools
 import pickle
 import subprocess
 import sys
@@ -203,6 +204,14 @@ def test_a_background_that_tells_nothing_gives_no_move():
     plain = [painted(at((x, 100)), [RED]) for x in (100, 130)]  # an object that was not detected
     for first, second in (plain, rng.integers(0, 255, (2, 200, 400, 3), np.uint8)):
         assert Background(second, none).move_from(Background(first, none)) is None
+
+
+@pytest.mark.parametrize("size", [(128, 128), (480, 640)])
+@pytest.mark.parametrize("noise", [3, 20])
+def test_a_sensors_noise_on_a_plain_wall_is_no_move_of_the_camera(size, noise):
+    frames = np.random.default_rng(0).normal(90, noise, (30, *size, 1)).clip(0, 255).repeat(3, 3)
+    walls = [Background(frame.astype(np.uint8), np.zeros((0, 4))) for frame in frames]
+    assert [b.move_from(a) for a, b in itertools.pairwise(walls)] == [None] * 29
 
 
 @pytest.mark.parametrize(("has_images", "jolt"), [(True, 60), (False, 42)])

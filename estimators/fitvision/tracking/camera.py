@@ -13,6 +13,7 @@ _PIXELS = 96 * 96  # of a thumbnail, about
 _PATCH, _GRID = 32, 3  # its patches' side, and their number along each axis
 _WINDOW = np.outer(*[np.sin(np.pi * (np.arange(_PATCH) + 0.5) / _PATCH)] * 2).astype(np.float32)
 _FAINTEST = 0.2  # grey levels; a patch with less texture tells nothing
+_CHANCE = 0.25  # the correlation that patches of unrelated noise stay below, at their best shift
 _STILL = 0.9  # the correlation of two thumbnails above which a patch has not moved
 _TOLERANCE, _LEAST_PATCHES = 1.5, 4  # thumbnail pixels within which so many patches must agree
 _MOST_ZOOM = 0.4
@@ -20,14 +21,17 @@ _PAIRS = np.array(list(itertools.combinations(range(_GRID**2), 2))).T
 _LEAST_TRACKS, _MOST_VOTERS = 3, 16
 
 
-def _shifts(before: np.ndarray, after: np.ndarray) -> np.ndarray:
-    """Give the shift between each pair of (n, H, W) images, by phase correlation."""
+def _shifts(before: np.ndarray, after: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Give the shift between each pair of (n, H, W) images, and their correlation after it."""
     from scipy import fft
 
     count, height, width = before.shape
-    cross = fft.rfft2(after) * fft.rfft2(before).conj()
+    spectra = fft.rfft2(np.stack([before, after]))
     # Whitened only by half, which leaves a peak even when a zoom blurs the finest detail.
-    surface = fft.irfft2(cross / np.sqrt(np.abs(cross) + 1e-6), (height, width))
+    sizes = np.abs(spectra) + 1e-3
+    cross = spectra[1] * spectra[0].conj() / np.sqrt(sizes[0] * sizes[1])
+    surface = fft.irfft2(cross, (height, width))
+    correlations = surface.max((1, 2)) / np.sqrt(sizes.mean((2, 3)).prod(0))
     y, x = np.divmod(surface.reshape(count, -1).argmax(1), width)
     images, steps = np.arange(count), np.array([[-1], [0], [1]])
 
@@ -37,7 +41,8 @@ def _shifts(before: np.ndarray, after: np.ndarray) -> np.ndarray:
         return (place + length // 2) % length - length // 2 + fraction
 
     across = refined(x, surface[images, y, (x + steps) % width], width)
-    return across + 1j * refined(y, surface[images, (y + steps) % height, x], height)
+    down = refined(y, surface[images, (y + steps) % height, x], height)
+    return across + 1j * down, correlations
 
 
 def _agreed(points: np.ndarray, moved: np.ndarray, usable: np.ndarray) -> Move | None:
@@ -93,7 +98,7 @@ class Background:
             return None
         if np.vdot(before, after) > _STILL * np.linalg.norm(before) * np.linalg.norm(after):
             return 1, 0
-        whole = _shifts(before[None], after[None])[0]
+        whole = _shifts(before[None], after[None])[0][0]
         offset = np.array([round(whole.imag), round(whole.real)])
         first, last = (-offset).clip(min=0), np.subtract(after.shape, _PATCH) - offset.clip(min=0)
         if (last - first < _GRID).any():
@@ -104,8 +109,10 @@ class Background:
         before = patches(before, _WINDOW.shape)[tops, lefts] * _WINDOW
         after = patches(after, _WINDOW.shape)[tops + offset[0], lefts + offset[1]] * _WINDOW
         usable = np.minimum(np.abs(before).mean((1, 2)), np.abs(after).mean((1, 2))) > _FAINTEST
+        shifts, correlations = _shifts(before, after)
+        usable &= correlations > _CHANCE
         points = lefts + 1j * tops + _PATCH / 2 * (1 + 1j)
-        move = _agreed(points, points + complex(*offset[::-1]) + _shifts(before, after), usable)
+        move = _agreed(points, points + complex(*offset[::-1]) + shifts, usable)
         return move and (move[0], move[1] * self.step)
 
 
