@@ -114,6 +114,22 @@ def test_the_best_epoch_is_kept_though_it_had_no_write_of_its_own(ending, ema, d
     torch.testing.assert_close(found._optimizer_state["state"], expected._optimizer_state["state"])
 
 
+@pytest.mark.parametrize("changes_frozen", [False, True])
+def test_an_extended_run_shares_frozen_weights_with_its_earlier_best(changes_frozen, tmp_path):
+    def spoil(run):
+        run.model[-1].weight.data.neg_()
+        run.model[0].bias.data += changes_frozen
+
+    clf = frozen(tmp_path, lr=0.05, epochs=4, schedule="constant", validation_fraction=0.3)
+    clf.fit(X, y)
+    best = load(tmp_path / "best", model=narrow)
+    for epochs in (5, 6):
+        clf.set_params(epochs=epochs, callbacks=[AtStep(5, spoil)]).fit(X, y)
+        assert_same_run(load(tmp_path / "best", model=narrow), best)
+        shared = [f for f in tmp_path.glob("best/*") if f.samefile(tmp_path / "last/net.pth")]
+        assert len(shared) == (not changes_frozen)
+
+
 def test_a_callbacks_change_to_frozen_weights_is_saved(tmp_path):
     change = AtStep(3, lambda run: run.model[0].bias.data.fill_(7))
     crashed(frozen(tmp_path, checkpoint_every=0), 5, change)

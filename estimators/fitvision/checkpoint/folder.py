@@ -119,12 +119,20 @@ def discard(folder: Path) -> None:
         folder.rmdir()
 
 
-def borrow_frozen(folder: Path, checksum: str, source: Path) -> None:
-    """Replace a frozen file of this checksum by a link to ``source``'s whole network."""
-    if _checksums(folder).get(FROZEN) == checksum:
-        manifest = read_manifest(folder)
-        manifest["files"][FROZEN] = _checksums(source)[NET]
-        journal.commit(folder, {FROZEN: source / NET, MANIFEST: _sealed(manifest)})
+def borrow_frozen(folder: Path, checksum: str, source: Path) -> bool:
+    """Replace any frozen file of this checksum by a link to ``source``'s whole network."""
+    if _checksums(folder).get(FROZEN) != checksum:
+        return False
+    manifest = read_manifest(folder)
+    manifest["files"][FROZEN] = _checksums(source)[NET]
+    journal.commit(folder, {FROZEN: source / NET, MANIFEST: _sealed(manifest)})
+    return True
+
+
+def rewrite(saved: Saved, states: Mapping[str, object], source: Path) -> None:
+    """Give a folder these tensor files, and as its frozen one a link to ``source``'s network."""
+    files = pack(saved.description, states, _checksums(source)[NET])
+    write(saved.folder, {FROZEN: source / NET, **files})
 
 
 def link_alike(folder: Path, source: Path) -> None:

@@ -38,6 +38,12 @@ def _fingerprint(state: Mapping[str, Tensor]) -> object:
     return [*state], [zlib.crc32(values.numpy().data) for values in flat]
 
 
+def _without_frozen(states: Mapping[str, Any], frozen: Collection[str]) -> dict[str, Any]:
+    weights = states[folder.NET]
+    trained = tensors.versioned({**weights, **dict.fromkeys(frozen)}, weights)
+    return {folder.TRAINED: trained, **{k: v for k, v in states.items() if k != folder.NET}}
+
+
 def _is_used(place: Path) -> bool:
     return folder.exists(place) or journal.has(place, folder.RUN)
 
@@ -121,9 +127,7 @@ class Checkpoints:
         weights = states[folder.NET]
         known = self._shared_file(weights, frozen)
         if shared := None if final else known:
-            trained = tensors.versioned({**weights, **dict.fromkeys(frozen)}, weights)
-            states = {name: state for name, state in states.items() if name != folder.NET}
-            states = {folder.TRAINED: trained, **states}
+            states = _without_frozen(states, frozen)
         files: Mapping[str, journal.Content]
         files = folder.pack(description, states, shared.checksum if shared else None)
         for place in (place for place in (BEST, LAST) if place in places):
@@ -137,8 +141,19 @@ class Checkpoints:
                 shared.content = self.root / place / folder.FROZEN
         self._last_is_good |= LAST in places
         for place in (PREVIOUS, BEST) if final else ():
-            if known:
-                folder.borrow_frozen(self.root / place, known.checksum, self.root / LAST)
+            if known and place not in places:
+                self._borrow(self.root / place, known, frozen)
+
+    def _borrow(self, place: Path, known: _SharedFile, frozen: Collection[str]) -> None:
+        """Have a checkpoint take its frozen weights from the final one, if they are the same."""
+        if folder.borrow_frozen(place, known.checksum, self.root / LAST):
+            return
+        with suppress(CheckpointError, FileNotFoundError, KeyError):  # it then stays as it is
+            saved = folder.read(place)  # from before the run was extended
+            weights = saved.states[folder.NET]
+            is_same = _fingerprint({name: weights[name] for name in frozen}) == known.fingerprint
+            if is_same and saved.description["format"] == folder.FORMAT:
+                folder.rewrite(saved, _without_frozen(saved.states, frozen), self.root / LAST)
 
     def _shared_file(
         self, weights: Mapping[str, Tensor], frozen: Collection[str]
