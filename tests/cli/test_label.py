@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -102,7 +103,10 @@ def test_rounds_learn_only_from_reviewed_images_and_never_from_those_that_score(
     assert "on 2 images that had no draft" in said and "Change" not in said
     assert len(load_dataset("photos")[0]) == 6
     assert len(load_dataset("photos", drafts="accept")[0]) == 10  # and not the blank sheets
-    X, y = load_dataset("photos", unlabelled="keep")
+    with pytest.warns(UserWarning, match=r"no label names[^(]*\(1[46]\)"):  # not the six originals
+        load_dataset("photos")
+    with warnings.catch_warnings(action="error"):
+        X, y = load_dataset("photos", unlabelled="keep")
     assert sorted(Path(image).name for image in X) == sorted(truth)  # each photo once
     assert {Path(image).parent.name for image in X[6:]} == {"photos"} and None not in y[:6].tolist()
     first = load("photos/rounds/model")
@@ -222,6 +226,19 @@ def test_a_first_round_that_cannot_be_done_is_refused_and_leaves_nothing(
 ):
     assert message in run(*words, status=1)
     assert not Path("photos/rounds").exists()
+
+
+def test_words_do_not_block_a_folder(truth, run, monkeypatch):
+    def from_text(names, **parameters):
+        raise ImportError("This needs transformers.")
+
+    monkeypatch.setattr(Detector, "from_text", from_text, raising=False)
+    assert "needs transformers" in run("--text", "cone", *FEW, *TINY, status=1)
+    assert "Round 1: 4 images to label" in run(*FEW, *TINY)
+    settings = Path("photos/rounds/settings.fitvision")
+    settings.write_text(json.dumps(json.loads(settings.read_text()) | {"text": {"cone": "cone"}}))
+    assert "needs transformers" in run("--more", *FEW, status=1)
+    assert "Round 2: 4 images to label" in run("--text", "", "--more", *FEW)
 
 
 def test_other_peoples_files_and_runs_are_left_alone(truth, run):

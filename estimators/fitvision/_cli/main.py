@@ -109,7 +109,7 @@ def _add_labelling(label: argparse.ArgumentParser) -> None:
     add("folder", metavar="FOLDER", help="the images; the rounds are written to FOLDER/rounds")
     add("opts", nargs="*", metavar="key=value", help="the task, and the estimator's parameters")
     for flag, purpose in (
-        ("--text", "draft by these words; NAME=DESCRIPTION describes a class"),
+        ("--text", "draft by these words; NAME=DESCRIPTION describes a class, and '' forgets them"),
         ("--classes", "classes for the tool to offer"),
     ):
         add(flag, action="append", default=[], metavar="NAME,...", help=purpose)

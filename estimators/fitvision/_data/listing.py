@@ -18,6 +18,11 @@ _SYSTEM_FOLDERS = {"__MACOSX", "@eaDir", "$RECYCLE.BIN", "__pycache__"}
 _IMAGE_START = re.compile(rb"\xff\xd8\xff|\x89PNG|GIF8|RIFF....WEBP", re.DOTALL)
 
 
+def has_rounds(folder: str | Path) -> bool:
+    """Tell whether ``fitvision label`` keeps copies of this folder's images in it."""
+    return Path(folder, ROUNDS, ROUND_SETTINGS).is_file()
+
+
 def visible(folder: str | Path) -> list[os.DirEntry[str]]:
     """List a folder in order, without what operating systems add to it."""
     with os.scandir(folder) as found:

@@ -137,7 +137,8 @@ def _updated(earlier: Settings, args: argparse.Namespace) -> Settings:
     described = (word.partition("=") for word in _names(args.text))
     text = {class_name(name): (words or name).strip() for name, _, words in described}
     classes = dict.fromkeys([*earlier.classes, *map(class_name, _names(args.classes))])
-    return Settings(earlier.format, keys, text or earlier.text, list(classes), earlier.trained_on)
+    text = text if args.text else earlier.text
+    return Settings(earlier.format, keys, text, list(classes), earlier.trained_on)
 
 
 def _new_project(folder: Path, args: argparse.Namespace) -> Project:

@@ -162,6 +162,8 @@ def _hand_out(
 
 
 def _run(project: Project, args: argparse.Namespace) -> None:
+    # First, so that words are not remembered if their model is not to be had.
+    by_words = _from_text(project) if args.text and project.settings.text else None
     project.begin()
     waiting = [len(project.waiting(one)) for one in project.rounds]
     if (n_reviewed := len(project.reviewed.part.y)) or waiting:
@@ -174,8 +176,9 @@ def _run(project: Project, args: argparse.Namespace) -> None:
     if goes_on and waiting and waiting[-1] == len(project.rounds[-1].originals) and not args.more:
         say(f"Nothing in {project.rounds[-1].path} has been reviewed. --more adds a round anyway.")
         goes_on = False
-    uses_text = project.settings.text and (model is None or args.text)
-    drafter = _from_text(project) if uses_text and (goes_on or args.refresh) else model
+    drafter = model if by_words is None else by_words
+    if drafter is None and project.settings.text and (goes_on or args.refresh):
+        drafter = _from_text(project)
     if args.refresh:
         _refresh(project, drafter)
     if goes_on:

@@ -22,7 +22,7 @@ from fitvision._data.images import animations, decoding, live, video
 from fitvision._data.images.arrays import from_tensor
 from fitvision._data.images.kinds import is_file, is_path
 from fitvision._data.images.names import Held, Name, NumberName, Rereader, TextName
-from fitvision._data.listing import ROUND_SETTINGS, ROUNDS, files_under, readable_images
+from fitvision._data.listing import ROUNDS, files_under, has_rounds, readable_images
 from fitvision._data.torch_datasets import DatasetInputs, inputs_of
 from fitvision._utils.files import expanded
 from fitvision._utils.notes import Notes
@@ -189,8 +189,8 @@ def _files(name: str, notes: Notes, mixed: bool) -> list[str]:
         files, videos = [path], [path] if video.names_video(path) else []
     else:
         files, videos = _listed(name, notes, mixed)
-        if (copies := Path(path, ROUNDS)).joinpath(ROUND_SETTINGS).is_file():
-            files = [file for file in files if copies not in Path(file).parents]
+        if has_rounds(path):
+            files = [file for file in files if Path(path, ROUNDS) not in Path(file).parents]
     if not files:
         raise FileNotFoundError(
             f"source={name!r} names no image or video. Give a file, a folder, a glob or an "

@@ -13,7 +13,7 @@ import numpy as np
 
 from fitvision._data.images import decoding
 from fitvision._data.images.kinds import is_path, looks_like_image
-from fitvision._data.listing import readable_images, visible
+from fitvision._data.listing import has_rounds, readable_images, visible
 from fitvision._utils.messages import first_few, unknown
 from fitvision._utils.notes import Notes
 from fitvision.datasets.files.names import ALL, OTHER, split_named, stem_of
@@ -119,6 +119,8 @@ class Layout:
         for what in (UNTOUCHED, NOT_YET):
             notes.discard(what, part.paths)  # a later export has their labels
         unused = readable_images(self._unused(name), notes)
+        if has_rounds(self.source.path):
+            unused = self._without_copies(unused, notes)
         there = np.array([not is_path(x) or os.path.isfile(x) for x in part.X], bool)
         if there.any():
             notes.add(NO_IMAGE, *part.X[~there])
@@ -163,7 +165,8 @@ class Layout:
         parts = filter(None, map(self.readable, self.splits))
         labelled = {path for part in parts for path in part.paths}.difference(images)
         copies = copies_among(images, labelled)
-        notes.add(COPIES, *sorted(copies))
+        if not has_rounds(self.source.path):  # whose originals are used, through their copies
+            notes.add(COPIES, *sorted(copies))
         return [image for image in images if image not in copies]
 
     def _with_unlabelled(self, part: Part, name: str, unused: list[str]) -> Part:
