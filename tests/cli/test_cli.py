@@ -535,7 +535,10 @@ def test_a_run_prints_its_interval_and_runs_are_compared_on_what_none_trained_on
 
     load("a").save("plain")
     assert "Add --data PATH" in run("compare", "plain", "a", status=1)
-    assert "What plain trained on is not known" in run("compare", "a", "plain")
+    said = run("compare", "a", "plain")
+    assert "What plain trained on is not known" in said and "data=None" not in said
+    load("a").export("a.onnx", end_to_end=True)
+    assert "a.onnx is an exported file" in run("compare", "a", "a.onnx", status=1)
     run("train", "data=photos", *QUICK, "output_dir=c", "validation_fraction=null")
     assert "c trained on all of validation" in run("compare", "a", "c", status=1)
 

@@ -25,7 +25,7 @@ def history(scores, loss=1.0):
 def test_few_samples_give_few_digits_and_ask_for_more():
     few, many = summarised(assessed(11, 18)), summarised(assessed(61_110, 100_000))
     assert few.worded().startswith("0.61 (0.3") and many.worded() == "0.611 (0.608 to 0.614)"
-    assert few.advice[0].startswith("Score on more samples. About 300 ") and not many.advice
+    assert few.advice[0].startswith("Score on more samples. About 340 ") and not many.advice
 
 
 def test_copies_of_an_image_are_not_more_evidence():
@@ -39,7 +39,7 @@ def test_copies_of_an_image_are_not_more_evidence():
     ("rows", "given", "expected"),
     [
         (history([0.5, 0.6, 0.6, 0.6]), {}, None),
-        (history([0.3, 0.4, 0.5, 0.6]), {}, "Train for longer than 4 epochs"),
+        (history([0.3, 0.4, 0.5, 0.6]), {}, "Start a new run of over 4 epochs"),
         (history([0.5, 0.6, 0.6, 0.6], loss=0.1), {}, "Label more samples"),
         ([], {"AP_small": 0.1, "AP_medium": 0.6, "AP_large": np.nan}, "Raise image_size"),
         ([], {"AP_small": np.nan, "AP_medium": 0.6}, None),

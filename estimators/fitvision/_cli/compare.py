@@ -35,7 +35,9 @@ class _Run:
     @classmethod
     def opened(cls, name: str) -> _Run:
         place = runs.model_folder(expanded(name))
-        return cls(name, place, load(place), runs.recorded(place))
+        if not isinstance(model := load(place), Estimator):
+            raise ValueError(f"{name} is an exported file. Give the model that it came from.")
+        return cls(name, place, model, runs.recorded(place))
 
     @property
     def settings(self) -> dict[str, str]:
@@ -69,7 +71,9 @@ def _common_set(every: Sequence[_Run], given: str | None) -> tuple[str, Part]:
 
 def _changes(run: _Run, first: _Run) -> str:
     ours, theirs = run.settings, first.settings
-    changed = (key for key in {**theirs, **ours} if ours.get(key) != theirs.get(key))
+    have_configs = "data" in ours and "data" in theirs  # or else a missing key is only unknown
+    keys = {**theirs, **ours} if have_configs else [key for key in ours if key in theirs]
+    changed = (key for key in keys if ours.get(key) != theirs.get(key))
     return " ".join(f"{key}={ours.get(key)}" for key in changed)
 
 

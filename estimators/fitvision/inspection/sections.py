@@ -70,7 +70,7 @@ def charts(shown: Iterable[Chart]) -> str:
 def _summary(summary: Summary) -> Iterator[str]:
     yield f'<p class="score">{text(summary.name)} <strong>{summary.worded()}</strong></p>'
     if summary.interval is not None:
-        yield "<small>With its 95% interval: the score on endless such samples is likely in it."
+        yield "<small>With its 95% interval: the score on new samples like these likely lies in it."
         yield "</small>"
     if summary.weakest:
         yield f"<p>{text(summary.weakest, _LONGEST_SENTENCE)}</p>"

@@ -77,7 +77,7 @@ def _weakest(metrics: Metrics, decimals: int) -> str | None:
 def _on_certainty(interval: Interval | None, n_samples: int) -> Iterator[str]:
     margin = math.nan if interval is None else (interval.high - interval.low) / 2
     if 1.5 * _WANTED_MARGIN < margin < 0.5:
-        needed = float(f"{n_samples * (margin / _WANTED_MARGIN) ** 2:.1g}")
+        needed = float(f"{n_samples * (margin / _WANTED_MARGIN) ** 2:.2g}")
         yield (
             f"Score on more samples. About {needed:,.0f} would narrow the interval to "
             f"{_WANTED_MARGIN} either side."
@@ -91,13 +91,13 @@ def _on_training(history: History) -> Iterator[str]:
     cut, last = len(rows) - len(rows) // 4, rows[-1]
     if (rise := last["val_score"] - max(row["val_score"] for row in rows[:cut])) > _RISE:
         yield (
-            f"Train for longer than {len(history)} epochs. The validation score still rose by "
+            f"Start a new run of over {len(history)} epochs. The validation score still rose by "
             f"{rise:.2f} in the last quarter of the run."
         )
     elif last["val_loss"] > _OVERFITTED * last["loss"] > 0:
         yield (
-            "Label more samples. The validation loss is over twice the training loss, so a longer "
-            "run is unlikely to help."
+            "Label more samples, or augment them more. The validation loss is over twice the "
+            "training loss."
         )
 
 

@@ -84,7 +84,7 @@ def as_samples(X: object, layout: str, name: str = "X", channels: int | None = N
     if _is_encoded(X):
         raise TypeError(
             f"{name} must hold many images. For one, pass [image]; for a labelled folder, "
-            "use fitvision.datasets.load_dataset; to predict on a folder, use predict_iter."
+            "use fitvision.datasets.load_dataset; for a folder or a video, use predict_iter."
         )
     X = without_labels(X)
     if isinstance(X, list | tuple) and not X:
