@@ -18,10 +18,10 @@ from typing import Any
 import numpy as np
 
 import object_defaults
+import trashnet_split
 from common import OURS, record, report, report_machine
 from fitvision import Classifier, Detector, Instances, Segmenter
 from fitvision.annotation import masks_from_boxes, suggest_images
-from fitvision.datasets import load_image_folder
 
 Split = tuple[np.ndarray, np.ndarray]
 Models = Iterator[tuple[str, Any]]
@@ -34,10 +34,11 @@ SETS = {  # each one's workload in the table, and score
 }
 
 
-def read(name: str, folder: Path, split: str) -> Split:
+def read(name: str, folder: Path) -> tuple[Split, Split]:
     if name == "trashnet":
-        return load_image_folder(folder / split)
-    return object_defaults.read(name, folder, split)
+        X, y, X_test, y_test = trashnet_split.split(folder)
+        return (X, y), (X_test, y_test)
+    return object_defaults.read(name, folder, "train"), object_defaults.read(name, folder, "val")
 
 
 def words(train: Split, seed: int, usual: dict[str, Any]) -> Models:
@@ -72,7 +73,7 @@ def masks(train: Split, seed: int, usual: dict[str, Any]) -> Models:
 
 
 def measure(options: argparse.Namespace) -> None:
-    train, held = (read(options.name, options.folder, split) for split in ("train", "val"))
+    train, held = read(options.name, options.folder)
     job, scores = JOBS[options.job], defaultdict(list)
     workload, score = SETS[options.name]
     for seed in options.seeds:

@@ -1,4 +1,6 @@
-"""The default Classifier on photos in float32 and int8, and with its features kept by memory=.
+"""The default Classifier on photos beside skorch: in float32 and int8, and with memory=.
+
+python benchmarks/frozen.py DATA/trashnet
 
 Times are the process's CPU seconds. To compare with an earlier commit, run ``--only float32`` with
 that commit's package on PYTHONPATH.
@@ -17,12 +19,14 @@ import numpy as np
 import timm  # noqa: F401 (so that no fit pays for the import)
 from sklearn.model_selection import StratifiedKFold, cross_val_predict
 
+import photos
 import trashnet_split
 from common import finish_imports, record, report, report_machine
 from fitvision import Classifier, load
 from fitvision.metrics import evaluate_objects
 
 PRECISIONS = ("float32", "int8")
+SIDES = {"float32": "fitvision", "int8": "fitvision, int8", "fast": "fitvision, fast"}
 
 
 def spent(job: Callable[..., Any], *args: Any, **options: Any) -> tuple[float, Any]:
@@ -38,10 +42,17 @@ def fit_and_predict(name: str, data: Path, **parameters: Any) -> tuple[Classifie
     fit, _ = spent(clf.fit, *train)
     predict, predicted = spent(clf.predict, X)
     figures = {"accuracy": np.mean(predicted == y), "seconds to predict": predict, "seconds": fit}
-    side = "{} at {} × {}".format(name, *clf.image_size_)
-    report(side, **figures)
-    record("TrashNet", side, figures, cpu_time=True)
+    report(name, input=clf.image_size_, **figures)
+    if name in SIDES:
+        record("TrashNet", SIDES[name], figures, cpu_time=True)
     return clf, fit
+
+
+def peer(data: Path) -> None:
+    found = photos.with_skorch(data, None, 0)
+    report("skorch", **found)
+    times = {"seconds to predict": found["predict_cpu"], "seconds": found["fit_cpu"]}
+    record("TrashNet", "skorch", {"accuracy": found["score"], **times}, cpu_time=True)
 
 
 def with_memory(data: Path, folder: str) -> None:
@@ -76,7 +87,7 @@ def detection(model: Path, data: Path) -> None:
 
 
 def main() -> None:
-    parts = [*PRECISIONS, "memory", "fast"]
+    parts = [*PRECISIONS, "memory", "fast", "skorch"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="a folder with train/<class> and val/<class>")
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
@@ -90,6 +101,8 @@ def main() -> None:
     for name in args.only:
         if name in PRECISIONS:
             fit_and_predict(name, args.data, precision=name)
+        elif name == "skorch":
+            peer(args.data)
         elif name == "fast":
             clf, _ = fit_and_predict(name, args.data, model=name)
             if args.save:

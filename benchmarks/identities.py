@@ -1,10 +1,16 @@
-"""Re-identification on part of Market-1501, beside a plain PyTorch loop."""
+"""Re-identification on part of Market-1501, beside a plain PyTorch loop. Times are CPU seconds.
+
+python benchmarks/identities.py peer|ours --data MARKET
+python benchmarks/identities.py trial --data MARKET --set '{"epochs": 5}'
+python benchmarks/identities.py memory
+"""
 
 from __future__ import annotations
 
 import argparse
 import json
 from pathlib import Path
+from time import process_time
 from typing import Any
 
 import numpy as np
@@ -12,8 +18,17 @@ import torch
 from PIL import Image
 
 import plain_reid
-from accounting import accounted
-from common import DEVICE, OURS, alone, finish_imports, memory_mib, report, report_machine, timed
+from common import (
+    DEVICE,
+    OURS,
+    alone,
+    finish_imports,
+    memory_mib,
+    record,
+    report,
+    report_machine,
+    timed,
+)
 from fitvision import ReIdentifier
 from fitvision.datasets import load_market
 from fitvision.metrics import evaluate_retrieval
@@ -49,21 +64,24 @@ def scored(distances: np.ndarray, queries: Part, gallery: Part) -> float:
     return evaluate_retrieval(distances, queries[1], gallery[1], **cameras)["mAP"]
 
 
-def peer(root: Path, work: Path, seed: int) -> dict[str, float]:
+def peer(root: Path, work: Path) -> dict[str, float]:
     """Train the plain loop, unless ``work`` has its run, and score it."""
     file, net = work / "plain_reid.pt", plain_reid.Baseline(150)
     if not file.exists():
         finish_imports()
-        net, seconds = plain_reid.train(*identities(root, "train", 0, 150)[:2], seed, DEVICE)
+        net, seconds = plain_reid.train(*identities(root, "train", 0, 150)[:2], 0, DEVICE)
         work.mkdir(parents=True, exist_ok=True)
         torch.save({"seconds": seconds, "weights": net.state_dict()}, file)
     saved, (queries, gallery) = torch.load(file, weights_only=True), test_sets(root)
     net.eval().load_state_dict(saved["weights"])
-    known = plain_reid.embed(net, [Image.open(path) for path in gallery[0]])
+    X, y, _ = identities(root, "train", 0, 150)
+    whiten = plain_reid.whitener(plain_reid.embed(net, list(map(Image.open, X))), y)
+    known = plain_reid.embed(net, list(map(Image.open, gallery[0])))
     figures = {"seconds": saved["seconds"]}
     for name, read in (("score", Image.open), ("upper_halves", upper_half)):
-        asked = plain_reid.embed(net, [read(path) for path in queries[0]])
-        figures[name] = scored(1 - asked @ known.T, queries, gallery)
+        asked = plain_reid.embed(net, list(map(read, queries[0])))
+        figures[name] = scored(1 - whiten(asked) @ whiten(known).T, queries, gallery)
+        figures[f"{name}_unwhitened"] = scored(1 - asked @ known.T, queries, gallery)
     return figures
 
 
@@ -82,13 +100,15 @@ def figures_of(reid: ReIdentifier, queries: Part, gallery: Part) -> dict[str, fl
     }
 
 
-def ours(root: Path, parameters: dict[str, Any], test: bool, keep: Path) -> dict[str, Any]:
+def ours(root: Path, parameters: dict[str, Any], test: bool) -> dict[str, Any]:
     X, y, _ = identities(root, "train", 0, 150)
     reid = ReIdentifier(**{"random_state": 0, **OURS, **parameters})
-    timing = accounted(reid, X, y)
-    reid.save(keep)
+    finish_imports()
+    started = process_time()
+    reid.fit(X, y)
+    seconds = process_time() - started
     figures = figures_of(reid, *(test_sets if test else held_out_sets)(root))
-    return {**timing, "epochs": reid.n_iter_, **figures}
+    return {"seconds": seconds, "epochs": reid.n_iter_, **figures}
 
 
 def large_search() -> dict[str, float]:
@@ -102,19 +122,29 @@ def large_search() -> dict[str, float]:
     return {"evaluate": evaluating, "kneighbors": searching, "peak_mib": memory_mib("VmHWM")}
 
 
+def keep(side: str, figures: dict[str, Any]) -> None:
+    report(side, **figures)
+    row = {"mAP": figures["score"], "seconds": figures["seconds"]}
+    record("Market-1501", side, row, cpu_time=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("job", choices=["trial", "memory"])
+    parser.add_argument("job", choices=["peer", "ours", "trial", "memory"])
     parser.add_argument("--data", type=Path, help="Market-1501's folder")
-    parser.add_argument("--work", type=Path, default=Path("runs"), help="keeps the runs")
-    parser.add_argument("--set", type=json.loads, default={}, help="a trial's parameters, as JSON")
+    parser.add_argument("--work", type=Path, default=Path("runs"), help="keeps the peer's run")
+    parser.add_argument("--set", type=json.loads, default={}, help="our parameters, as JSON")
     args = parser.parse_args()
     report_machine("timm")
     if args.job == "memory":
         report("3,000 queries, 100,000 embeddings", **alone(large_search))
+    elif args.job == "trial":
+        report(f"held-out identities, {args.set}", **ours(args.data, args.set, test=False))
+    elif args.job == "peer":
+        keep("plain loop", peer(args.data, args.work))
     else:
-        figures = alone(ours, args.data, args.set, False, args.work / "reid_trial")
-        report(f"held-out identities, {args.set}", **figures)
+        side = ", ".join(["fitvision", *(f"{key}={value}" for key, value in args.set.items())])
+        keep(side, ours(args.data, args.set, test=True))
 
 
 if __name__ == "__main__":

@@ -37,7 +37,7 @@ def read(name: str, folder: Path, split: str) -> tuple[Any, Any]:
     """Read "train" or "val"."""
     if name in WORKLOADS:
         return WORKLOADS[name].read(folder.parent, split)
-    if name == "road-signs":
+    if name in ("road-signs", "aquarium"):
         return load_yolo(folder / "data.yaml", split)
     if name == "hit-uav":
         X, y = load_voc(folder, split)

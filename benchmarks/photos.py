@@ -77,9 +77,12 @@ def with_skorch(data: Path, n: int | None, seed: int) -> dict[str, float]:
         device=DEVICE,
         verbose=0,
     )
+    started = time.process_time()
     seconds = timed(net.fit, Files(X, indices, TRAINING), indices)
+    fitted = time.process_time()
     predicted = net.predict(Files(X_test, np.zeros(len(X_test), int), TESTING))
-    return {"seconds": seconds, "score": float(np.mean(classes[predicted] == y_test))}
+    cpu = {"fit_cpu": fitted - started, "predict_cpu": time.process_time() - fitted}
+    return {"seconds": seconds, "score": float(np.mean(classes[predicted] == y_test)), **cpu}
 
 
 def with_fitvision(data: Path, n: int | None, max_time: float, seed: int) -> dict[str, Any]:

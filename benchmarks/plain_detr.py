@@ -1,8 +1,8 @@
 """COCO-trained DETR, fine-tuned by a plain transformers loop: the pretrained peer for boxes.
 
-python benchmarks/plain_detr.py DATA/raccoon --seconds 1050
+python benchmarks/plain_detr.py DATA/raccoon --epochs 10
 
-The limit is on the process time of training. The predictions are scored by pycocotools.
+The seconds are process time. The predictions are scored by pycocotools.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ from fitvision.datasets import load_dataset
 NAME, BATCH, RATE = "facebook/detr-resnet-50", 4, 1e-4
 LIKE = "cat"  # the class of COCO whose output the new classes start from
 SIZE = {"max_height": 400, "max_width": 400}
-_SLOW_FROM = 0.8  # of the time, after which the rates are a tenth
+_SLOW_FROM = 0.8  # of the steps, after which the rates are a tenth
 
 
 def _sample(path: str, objects: Instances, classes: list[Any], flip: bool) -> tuple[Any, Any]:
@@ -42,9 +42,9 @@ def _sample(path: str, objects: Instances, classes: list[Any], flip: bool) -> tu
 
 
 def train(
-    X: Sequence[str], y: Sequence[Instances], classes: list[Any], seconds: float, seed: int = 0
+    X: Sequence[str], y: Sequence[Instances], classes: list[Any], epochs: int, seed: int = 0
 ) -> tuple[Callable[[str], dict[str, torch.Tensor]], float]:
-    """Give a function from a path to its boxes, labels and scores, and the epochs trained."""
+    """Give a function from a path to its boxes, labels and scores, and the seconds taken."""
     from transformers import DetrForObjectDetection, DetrImageProcessor
 
     torch.manual_seed(seed)
@@ -62,19 +62,20 @@ def train(
     groups = [{"params": rest, "lr": RATE}, {"params": backbone, "lr": RATE / 10}]
     optimizer = torch.optim.AdamW(groups, weight_decay=1e-4, fused=True)
     net.train().to(memory_format=torch.channels_last)
-    started, seen, order = time.process_time(), 0, list[int]()
-    while (used := (time.process_time() - started) / seconds) < 1:
-        order = order or rng.permutation(len(X)).tolist()
-        rows, order = order[:BATCH], order[BATCH:]
+    started = time.process_time()
+    order = np.concatenate([rng.permutation(len(X)) for _ in range(epochs)])
+    for start in range(0, len(order), BATCH):
+        rows, used = order[start : start + BATCH], start / len(order)
         samples = [_sample(X[row], y[row], classes, rng.random() < 0.5) for row in rows]
-        images, annotations = map(list, zip(*samples, strict=True))
+        inputs = processor([image for image, _ in samples], return_tensors="pt")
+        # One at a time: a batch's boxes would be shares of its padded size, and DETR's are not.
+        labels = [processor(*sample, return_tensors="pt")["labels"][0] for sample in samples]
         for group, rate in zip(optimizer.param_groups, (RATE, RATE / 10), strict=True):
             group["lr"] = rate if used < _SLOW_FROM else rate / 10
         optimizer.zero_grad()
-        net(**processor(images, annotations, return_tensors="pt")).loss.backward()
+        net(**inputs, labels=labels).loss.backward()
         torch.nn.utils.clip_grad_norm_(net.parameters(), 0.1)
         optimizer.step()
-        seen += len(rows)
 
     @torch.no_grad()
     def predict(path: str) -> dict[str, torch.Tensor]:
@@ -82,7 +83,7 @@ def train(
         outputs = net.eval()(**processor(image, return_tensors="pt"))
         return processor.post_process_object_detection(outputs, 0.001, [image.size[::-1]])[0]
 
-    return predict, seen / len(X)
+    return predict, time.process_time() - started
 
 
 def coco_figures(
@@ -125,16 +126,19 @@ def coco_figures(
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="the folder of the raccoon set")
-    parser.add_argument("--seconds", type=float, default=1050)
+    parser.add_argument("--epochs", type=int, default=10)
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
     (X, y), (X_test, y_test) = (load_dataset(args.data, split) for split in ("train", "test"))
     classes = sorted({label for objects in y for label in objects.labels.tolist()})
     report_machine("transformers")
-    predict, epochs = train(X, y, classes, args.seconds, args.seed)
-    figures = coco_figures(y_test, [predict(path) for path in X_test], classes)
-    report("plain DETR", cpu_seconds=args.seconds, epochs=epochs, **figures)
-    row = {"box AP": figures["AP"], "seconds": args.seconds}
+    predict, seconds = train(X, y, classes, args.epochs, args.seed)
+    started = time.process_time()
+    found = [predict(path) for path in X_test]
+    each = 1000 * (time.process_time() - started) / len(X_test)
+    figures = coco_figures(y_test, found, classes)
+    row = {"box AP": figures["AP"], "predict ms": each, "seconds": seconds}
+    report("plain DETR", epochs=args.epochs, AP50=figures["AP50"], **row)
     record("Raccoons", "DETR in a plain loop", row, cpu_time=True)
 
 

@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 import timm
 import torch
 import torch.nn.functional as F
 from PIL import Image
+from scipy.linalg import fractional_matrix_power
+from sklearn.covariance import ShrunkCovariance
+from sklearn.preprocessing import normalize
 from torch import Tensor, nn
 from torchvision.transforms import v2
 
 SIZE = (128, 64)
 EPOCHS, IDENTITIES, VIEWS = 15, 16, 4
+SHRINKAGE = 2 / 3  # as in fitvision
 _NORMALIZE = v2.Compose(
     [
         v2.ToDtype(torch.float32, scale=True),
@@ -62,12 +66,12 @@ def hardest_pairs(features: Tensor, labels: Tensor) -> Tensor:
 def train(
     paths: Sequence[str], identities: np.ndarray, seed: int, device: str
 ) -> tuple[Baseline, float]:
-    """Give the trained network and the seconds that it took, decoding included."""
-    started = time.perf_counter()
+    """Give the trained network and the CPU seconds that it took, decoding included."""
+    started = time.process_time()
     torch.manual_seed(seed)
     X = pixels([Image.open(path) for path in paths])
     labels = np.unique(identities, return_inverse=True)[1]
-    net = Baseline(labels.max() + 1).to(device)
+    net = Baseline(labels.max() + 1).to(device, memory_format=torch.channels_last)
     augment = v2.Compose(
         [v2.RandomHorizontalFlip(), v2.RandomCrop(SIZE, padding=5), _NORMALIZE, v2.RandomErasing()]
     )
@@ -84,10 +88,19 @@ def train(
         (loss + hardest_pairs(pooled, y)).backward()
         optimizer.step()
         schedule.step()
-    return net.cpu().eval(), time.perf_counter() - started
+    return net.cpu().eval(), time.process_time() - started
 
 
 @torch.no_grad()
 def embed(net: Baseline, pictures: Sequence[Image.Image]) -> np.ndarray:
-    parts = [net(_NORMALIZE(part))[1] for part in pixels(pictures).split(64)]
-    return F.normalize(torch.cat(parts)).numpy()
+    """Average each picture's features with those of its mirror image."""
+    inputs = map(_NORMALIZE, pixels(pictures).split(64))
+    return F.normalize(torch.cat([net(x)[1] + net(x.flip(-1))[1] for x in inputs])).numpy()
+
+
+def whitener(embeddings: np.ndarray, identities: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
+    """Give a function that damps the directions in which one individual's pictures vary."""
+    centres = np.stack([embeddings[identities == one].mean(0) for one in identities])
+    within = ShrunkCovariance(shrinkage=SHRINKAGE).fit(embeddings - centres).covariance_
+    matrix = fractional_matrix_power(within, -0.5).real
+    return lambda new: normalize(new @ matrix)

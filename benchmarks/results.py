@@ -11,7 +11,7 @@ import json
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from statistics import mean
+from statistics import mean, mode
 from string import ascii_uppercase
 from typing import Any
 
@@ -21,6 +21,7 @@ _TABLE = re.compile(r"(<!-- results: (.+) / (.+) -->\n\n)(?:\|.*\n)*")
 _MACHINES = re.compile(r"(<!-- machines -->\n\n)(?:- .*\n)*")
 _CHARTED = "Raccoons", "predict ms", "box AP"
 _TIMED = {"Raccoons, by time": "box AP", "TrashNet, by time": "accuracy"}
+_TIME = re.compile(r"\b(seconds|ms|s)\b")  # in a figure's name
 Row = dict[str, Any]
 
 
@@ -56,6 +57,15 @@ def _letters(rows: list[Row]) -> dict[str, str]:
     return dict(zip(sorted({row["machine"] for row in rows}), ascii_uppercase, strict=False))
 
 
+def _comparable(rows: list[Row]) -> list[Row]:
+    """Drop the times of a workload that are not by its usual machine and clock."""
+    usual = mode(row["machine"] for row in rows)
+    return [
+        {k: v for k, v in row.items() if row["machine"] == usual or not _TIME.search(k)}
+        for row in rows
+    ]
+
+
 def table(rows: list[Row], workloads: Sequence[str], figures: Sequence[str]) -> str:
     letters = _letters(rows)
     header = ["Workload", "Side", *figures, "Machine"]
@@ -63,7 +73,7 @@ def table(rows: list[Row], workloads: Sequence[str], figures: Sequence[str]) -> 
     for workload in workloads:
         if not (own := [row for row in rows if row["workload"] == workload]):
             raise ValueError(f"{FIGURES} has no row of {workload!r}.")
-        for row in own:
+        for row in (own := _comparable(own)):
             cells = (_cell(row[name]) if name in row else "" for name in figures)
             lines.append([workload * (row is own[0]), row["side"], *cells, letters[row["machine"]]])
     return "".join(f"|{'|'.join(line)}|\n" for line in lines)
@@ -82,8 +92,8 @@ def draw_chart(file: Path) -> None:
 
     workload, x, y = _CHARTED
     figure, ax = plt.subplots(figsize=(6.4, 3.4), layout="constrained")
-    for row in read():
-        if row["workload"] == workload and x in row:
+    for row in _comparable([row for row in read() if row["workload"] == workload]):
+        if x in row:
             point = mean(_runs(row[x])), mean(_runs(row[y]))
             ax.plot(*point, "o", color="#0072b2")
             ax.annotate(row["side"], point, (0, -14), textcoords="offset points", ha="center")

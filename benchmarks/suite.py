@@ -16,9 +16,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import identities
 import objects
-import photos
 import searches
 import small_images as small
 from common import FASHION_MNIST, OURS, alone, machine, record, report
@@ -74,11 +72,6 @@ def _objects(name: str, share: float, words: str) -> dict[str, Side]:
     return {"Ultralytics": peer, words: ours}
 
 
-def _market(turn: Turn, share: float) -> dict[str, Any]:
-    parameters = {"max_time": share * turn.peer_seconds, "random_state": turn.seed}
-    return alone(identities.ours, turn.args.market, parameters, True, turn.work / "reid")
-
-
 # Each has its title and its score's name. The first side is the peer that sets the others' time.
 WORKLOADS: dict[str, tuple[str, dict[str, Side]]] = {
     "mlp": (
@@ -109,25 +102,9 @@ WORKLOADS: dict[str, tuple[str, dict[str, Side]]] = {
             ),
         },
     ),
-    "trashnet": (
-        "TrashNet, accuracy",
-        {
-            "skorch": lambda t: alone(photos.with_skorch, t.args.data / "trashnet", None, t.seed),
-            "fitvision, a third": lambda t: alone(
-                photos.with_fitvision, t.args.data / "trashnet", None, t.peer_seconds / 3, t.seed
-            ),
-        },
-    ),
     "bccd": ("Blood cells, box AP", _objects("bccd", 1 / 3, "fitvision, a third")),
     "facades": ("Facades, mask AP", _objects("facades", 1 / 6, "fitvision, a sixth")),
     "glue-tubes": ("Glue tubes, keypoint AP", _objects("glue-tubes", 1 / 6, "fitvision, a sixth")),
-    "market": (
-        "Market-1501, mAP",
-        {
-            "plain loop": lambda t: alone(identities.peer, t.args.market, t.work, t.seed),
-            "fitvision, half": functools.partial(_market, share=1 / 2),
-        },
-    ),
     "digits": (
         "Grid search on digits, accuracy",
         {
@@ -142,8 +119,8 @@ def _lacking(name: str, side: str, args: argparse.Namespace) -> str | None:
     """Say what keeps a side from running here."""
     if side in _PACKAGES and not importlib.util.find_spec(_PACKAGES[side]):
         return f"pip install {_PACKAGES[side]}"
-    own = {**dict.fromkeys(("mlp", "cnn", "fashion"), args.fashion), "market": args.market}
-    folder = {**own, "cifar": args.cifar}.get(name, args.data / name)
+    own = {**dict.fromkeys(("mlp", "cnn", "fashion"), args.fashion), "cifar": args.cifar}
+    folder = own.get(name, args.data / name)
     return None if name == "digits" or folder.is_dir() else f"there is no folder {folder}"
 
 
@@ -183,10 +160,9 @@ def record_runs(name: str, sides: dict[str, list[dict[str, Any]]], precision: st
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add("--data", type=Path, default=Path("datasets"), help="holds trashnet, bccd and the others")
+    add("--data", type=Path, default=Path("datasets"), help="holds bccd and the others")
     add("--fashion", type=Path, default=FASHION_MNIST, help="the IDX files' folder")
     add("--cifar", type=Path, default=Path("datasets/cifar10"), help="holds train and test")
-    add("--market", type=Path, default=Path("datasets/Market-1501-v15.09.15"))
     add("--work", type=Path, default=Path("runs/benchmarks"), help="keeps the runs")
     add("--only", nargs="*", choices=WORKLOADS, default=list(WORKLOADS))
     add("--without", nargs="+", default=[], metavar="SIDE", help="such as Lightning")

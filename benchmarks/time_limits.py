@@ -22,7 +22,6 @@ import object_defaults
 import trashnet_split
 from common import OURS, finish_imports, record, report, report_machine
 from fitvision import Classifier, Detector, SemanticSegmenter
-from fitvision.datasets import load_yolo
 
 SETS = {  # each one's workload in the table, estimator and score
     "aquarium": ("Aquarium", Detector, "box AP"),
@@ -39,11 +38,7 @@ def read(name: str, folder: Path) -> tuple[Any, Any, Any, Any]:
         return trashnet_split.split(folder)
     if name == "dubai":
         return *label_maps.parts(folder, range(1, 7)), *label_maps.parts(folder, range(7, 10))
-    if name != "aquarium":
-        train, val = (object_defaults.read(name, folder, split) for split in ("train", "val"))
-    else:
-        train, val = (load_yolo(folder / "data.yaml", split) for split in ("train", "val"))
-    return *train, *val
+    return *object_defaults.read(name, folder, "train"), *object_defaults.read(name, folder, "val")
 
 
 def measure(options: argparse.Namespace, limit: int) -> None:

@@ -47,5 +47,5 @@ def test_the_table_of_benchmarks_is_written_from_the_recorded_figures(tmp_path, 
         results.put("job", side, machine, {"AP": [0.2, 0.1, 0.6], "seconds": seconds})
     assert results.table(results.read(), ["job"], ["AP", "MB", "seconds"]).splitlines()[2:] == [
         "|job|peer|0.300±0.250||1,234|A|",
-        "||we|0.300±0.250||2.0|B|",
+        "||we|0.300±0.250|||B|",  # a time by another machine or clock says nothing
     ]
