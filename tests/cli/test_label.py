@@ -103,7 +103,7 @@ def test_rounds_learn_only_from_reviewed_images_and_never_from_those_that_score(
     assert "on 2 images that had no draft" in said and "Change" not in said
     assert len(load_dataset("photos")[0]) == 6
     assert len(load_dataset("photos", drafts="accept")[0]) == 10  # and not the blank sheets
-    with pytest.warns(UserWarning, match=r"no label names[^(]*\(1[46]\)"):  # not the six originals
+    with pytest.warns(UserWarning, match=r"no label names[^(]*\(14\)"):  # not the six originals
         load_dataset("photos")
     with warnings.catch_warnings(action="error"):
         X, y = load_dataset("photos", unlabelled="keep")
