@@ -95,9 +95,11 @@ def draw_chart(file: Path) -> None:
     for row in _comparable([row for row in read() if row["workload"] == workload]):
         if x in row:
             point = mean(_runs(row[x])), mean(_runs(row[y]))
-            ax.plot(*point, "o", color="#0072b2")
-            ax.annotate(row["side"], point, (0, -14), textcoords="offset points", ha="center")
-    ax.set(xscale="log", xlim=(8, 1500), ylim=(0.2, 0.78), title=workload, ylabel=y)
+            is_ours = row["side"].startswith("fitvision")
+            colour, offset = ("#0072b2", -14) if is_ours else ("#d55e00", 7)
+            ax.plot(*point, "o", color=colour)
+            ax.annotate(row["side"], point, (0, offset), textcoords="offset points", ha="center")
+    ax.set(xscale="log", xlim=(8, 1500), ylim=(0.4, 0.8), title=workload, ylabel=y)
     ax.set_xlabel("milliseconds an image, on one core")
     ax.xaxis.set_major_formatter("{x:g}")
     ax.grid(alpha=0.3)
