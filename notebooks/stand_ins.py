@@ -64,7 +64,7 @@ def cells():
 def unlabelled_cells():
     """Also give the images of a round, and the keys of the command and of the student."""
     folder = _folder()
-    X, y = make_shapes(14 if QUICK else 120, 32 if QUICK else 128, random_state=0)
+    X, y = make_shapes(23 if QUICK else 120, 32 if QUICK else 128, random_state=0)
     paths = [_saved(pixels, folder / "drawn" / f"{i}.png") for i, pixels in enumerate(X)]
     for split, rows in (("train", slice(len(X) // 7, None)), ("test", slice(len(X) // 7))):
         write_voc(
