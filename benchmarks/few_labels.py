@@ -17,8 +17,7 @@ from typing import Any
 
 import numpy as np
 
-import object_defaults
-import trashnet_split
+import time_limits
 from common import OURS, record, report, report_machine
 from fitvision import Classifier, Detector, Instances, Segmenter
 from fitvision.annotation import masks_from_boxes, suggest_images
@@ -32,13 +31,6 @@ SETS = {  # each one's workload in the table, and score
     "bccd": ("Blood cells, chosen images", "box AP"),
     "facades": ("Facades, from boxes", "mask AP"),
 }
-
-
-def read(name: str, folder: Path) -> tuple[Split, Split]:
-    if name == "trashnet":
-        X, y, X_test, y_test = trashnet_split.split(folder)
-        return (X, y), (X_test, y_test)
-    return object_defaults.read(name, folder, "train"), object_defaults.read(name, folder, "val")
 
 
 def words(train: Split, seed: int, usual: dict[str, Any]) -> Models:
@@ -73,11 +65,11 @@ def masks(train: Split, seed: int, usual: dict[str, Any]) -> Models:
 
 
 def measure(options: argparse.Namespace) -> None:
-    train, held = read(options.name, options.folder)
+    X, y, *held = time_limits.read(options.name, options.folder)
     job, scores = JOBS[options.job], defaultdict(list)
     workload, score = SETS[options.name]
     for seed in options.seeds:
-        for side, model in job(train, seed, {"memory": options.work, **OURS}):
+        for side, model in job((X, y), seed, {"memory": options.work, **OURS}):
             scores[side].append(model.score(*held))
             report(options.name, side=side, seed=seed, score=scores[side][-1])
     for side in scores if options.record else ():

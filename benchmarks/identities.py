@@ -67,14 +67,14 @@ def scored(distances: np.ndarray, queries: Part, gallery: Part) -> float:
 def peer(root: Path, work: Path) -> dict[str, float]:
     """Train the plain loop, unless ``work`` has its run, and score it."""
     file, net = work / "plain_reid.pt", plain_reid.Baseline(150)
+    X, y, _ = identities(root, "train", 0, 150)
     if not file.exists():
         finish_imports()
-        net, seconds = plain_reid.train(*identities(root, "train", 0, 150)[:2], 0, DEVICE)
+        net, seconds = plain_reid.train(X, y, 0, DEVICE)
         work.mkdir(parents=True, exist_ok=True)
         torch.save({"seconds": seconds, "weights": net.state_dict()}, file)
     saved, (queries, gallery) = torch.load(file, weights_only=True), test_sets(root)
     net.eval().load_state_dict(saved["weights"])
-    X, y, _ = identities(root, "train", 0, 150)
     whiten = plain_reid.whitener(plain_reid.embed(net, list(map(Image.open, X))), y)
     known = plain_reid.embed(net, list(map(Image.open, gallery[0])))
     figures = {"seconds": saved["seconds"]}

@@ -73,9 +73,9 @@ def table(rows: list[Row], workloads: Sequence[str], figures: Sequence[str]) -> 
     for workload in workloads:
         if not (own := [row for row in rows if row["workload"] == workload]):
             raise ValueError(f"{FIGURES} has no row of {workload!r}.")
-        for row in (own := _comparable(own)):
+        for place, row in enumerate(_comparable(own)):
             cells = (_cell(row[name]) if name in row else "" for name in figures)
-            lines.append([workload * (row is own[0]), row["side"], *cells, letters[row["machine"]]])
+            lines.append([workload * (place == 0), row["side"], *cells, letters[row["machine"]]])
     return "".join(f"|{'|'.join(line)}|\n" for line in lines)
 
 

@@ -171,15 +171,17 @@ class Layout:
 
     def _with_unlabelled(self, part: Part, name: str, unused: list[str]) -> Part:
         """Note the images that no label names, or add them to objects as background."""
+        if not (part.holds_objects and unused):
+            part.notes.add(_UNNAMED, *unused)
+            return part
         folders, split_of = set(map(os.path.dirname, part.paths)), self.source.image_tree.split_of
-        takes_backgrounds, beside = part.holds_objects, []
+        beside = []
         for image in unused:
-            is_here = (split_of(image) or self.splits[0]) == name
-            if takes_backgrounds and is_here and os.path.dirname(image) in folders:
+            if os.path.dirname(image) in folders and (split_of(image) or self.splits[0]) == name:
                 beside.append(image)
             else:
                 part.notes.add(_UNNAMED, image)
-        if not takes_backgrounds or self.source.options.unlabelled != "background":
+        if self.source.options.unlabelled != "background":
             advice = "; unlabelled='background' keeps them as images without objects"
             part.notes.add(_UNNAMED + advice, *beside)
             return part
